@@ -1,0 +1,87 @@
+"""BM25 on tantivy, which keeps its postings on disk and skips blocks that cannot reach the top k.
+
+It deals in row numbers only; the passages are the store's.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from pathlib import Path
+from typing import cast
+
+import tantivy
+
+from retrieval.terms import build_analyzer, segment
+
+# Recorded in the index and in its fingerprint. tantivy fixes k1 and b; rename "terms" whenever terms.py changes.
+SETTINGS = {"k1": 1.2, "b": 0.75, "terms": "english-cjk-1"}
+
+_TEXT_FIELD, _ROW_FIELD, _ANALYZER = "text", "row", "terms"
+_WRITER_HEAP_BYTES = 512_000_000
+_ROWS_PER_COMMIT = 250_000
+_QUERIES_PER_TASK = 16
+_SCORE_DECIMALS = 4  # float32 sums of the same terms differ beyond this with their order, which would hide a tie
+
+Ranking = list[tuple[int, float]]  # (row, score), best first
+
+
+def write_bm25(texts: Iterable[str], folder: Path) -> None:
+    schema = tantivy.SchemaBuilder()
+    schema.add_text_field(_TEXT_FIELD, tokenizer_name=_ANALYZER, index_option="freq")
+    schema.add_unsigned_field(_ROW_FIELD, fast=True)
+    folder.mkdir()
+    index = tantivy.Index(schema.build(), path=str(folder), sort_by_field=_ROW_FIELD)
+    index.config_reader(reload_policy="manual")
+    index.register_tokenizer(_ANALYZER, build_analyzer())
+    rows = enumerate(texts)
+    for first in rows:
+        _commit(index, chain([first], islice(rows, _ROWS_PER_COMMIT - 1)))
+
+
+def _commit(index: tantivy.Index, rows: Iterable[tuple[int, str]]) -> None:
+    # One thread, fixed batches and awaited merges lay out every build of a corpus alike, on any machine.
+    writer = index.writer(heap_size=_WRITER_HEAP_BYTES, num_threads=1)
+    try:
+        for row, text in rows:
+            document = tantivy.Document()
+            document.add_text(_TEXT_FIELD, segment(text))
+            document.add_unsigned(_ROW_FIELD, row)
+            writer.add_document(document)
+        writer.commit()
+    finally:
+        writer.wait_merging_threads()
+
+
+class Bm25Ranker:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        index = tantivy.Index.open(str(folder))
+        index.config_reader(reload_policy="manual")
+        self._schema = index.schema
+        self._searcher = index.searcher()
+        self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="bm25")  # tantivy releases the GIL
+
+    def rank(self, queries: Sequence[str], topk: int) -> list[Ranking]:
+        """The best rows for each query. Among equal scores, the earlier row comes first."""
+        tasks = [queries[start : start + _QUERIES_PER_TASK] for start in range(0, len(queries), _QUERIES_PER_TASK)]
+        return list(chain.from_iterable(self._pool.map(lambda task: self._rank_each(task, topk), tasks)))
+
+    def _rank_each(self, queries: Sequence[str], topk: int) -> list[Ranking]:
+        analyzer = build_analyzer()  # it has state, so threads cannot share one
+        return [self._rank_terms(analyzer.analyze(segment(query)), topk) for query in queries]
+
+    def _rank_terms(self, terms: list[str], topk: int) -> Ranking:
+        clauses = [tantivy.Query.term_query(self._schema, _TEXT_FIELD, term, index_option="freq") for term in terms]
+        query = tantivy.Query.boolean_query([(tantivy.Occur.Should, clause) for clause in clauses])
+        # tantivy breaks ties by segment, so look further until all rows tied for the last place are in view.
+        limit = min(topk, self._searcher.num_docs) + 5
+        while True:
+            hits = self._searcher.search(query, limit, count=False).hits
+            scores = [round(score, _SCORE_DECIMALS) for score, _ in hits]
+            if len(hits) < limit or scores[-1] < scores[topk - 1]:
+                break
+            limit *= 8
+        rows = cast(list[int], self._searcher.fast_field_values(_ROW_FIELD, [address for _, address in hits]))
+        return sorted(zip(rows, scores, strict=True), key=lambda hit: (-hit[1], hit[0]))[:topk]

@@ -1,0 +1,118 @@
+"""The client's contract, and the merging of concurrent calls that every client shares."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from retrieval.files import UserError
+from retrieval.passage import Hit
+
+_MAX_BATCH_QUERIES = 256  # small enough for a slow server to answer within the timeout
+_MAX_BATCHES_IN_FLIGHT = 2  # one is searched while the other travels; later calls pile up into full batches
+
+
+class RetrieverOutage(Exception):
+    """The retriever failed. This is never reported as "no results", which the policy would learn from."""
+
+
+class SearchClient(ABC):
+    @abstractmethod
+    async def search(self, queries: Sequence[str], topk: int) -> list[list[Hit]]:
+        """The hits for each query, best first. Raises RetrieverOutage if the retriever fails."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Cancel unfinished searches. The client can be used again, in this event loop or a later one."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise UserError within 3 seconds unless a retriever answers."""
+
+
+class BatchingClient(SearchClient):
+    def __init__(self) -> None:
+        self._queue: _BatchQueue | None = None
+
+    @abstractmethod
+    async def _search_batch(self, queries: list[str], topk: int) -> list[list[Hit]]: ...
+
+    async def search(self, queries: Sequence[str], topk: int) -> list[list[Hit]]:
+        if topk < 1:
+            raise UserError(f"topk is {topk}. Ask for at least 1 passage.")
+        if self._queue is None or self._queue.loop is not asyncio.get_running_loop():
+            self._queue = _BatchQueue(self._search_batch)
+        return await asyncio.gather(*(self._queue.submit(query, topk) for query in queries))
+
+    async def aclose(self) -> None:
+        queue, self._queue = self._queue, None
+        if queue is not None and queue.loop is asyncio.get_running_loop():
+            await queue.close()
+
+
+@dataclass(frozen=True)
+class _Request:
+    query: str
+    topk: int
+    reply: asyncio.Future[list[Hit]]
+
+
+class _BatchQueue:
+    """All that belongs to one event loop. Its senders exist only while requests wait."""
+
+    def __init__(self, search_batch: Callable[[list[str], int], Awaitable[list[list[Hit]]]]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._search_batch = search_batch
+        self._waiting: dict[int, deque[_Request]] = {}  # by topk, since a batch has only one
+        self._senders: list[asyncio.Task[None]] = []
+
+    def submit(self, query: str, topk: int) -> asyncio.Future[list[Hit]]:
+        request = _Request(query, topk, self.loop.create_future())
+        self._waiting.setdefault(topk, deque()).append(request)
+        self._senders = [sender for sender in self._senders if not sender.done()]
+        if len(self._senders) < _MAX_BATCHES_IN_FLIGHT:
+            self._senders.append(self.loop.create_task(self._send_while_waiting()))
+        return request.reply
+
+    async def close(self) -> None:
+        for request in self._take_all():
+            request.reply.cancel()
+        for sender in self._senders:
+            sender.cancel()
+        await asyncio.gather(*self._senders, return_exceptions=True)
+
+    async def _send_while_waiting(self) -> None:
+        while self._waiting:
+            batch = self._take_batch()
+            try:
+                await self._answer(batch)
+            except Exception as error:
+                # Those still waiting fail too, or each batch would sit through the same retries in turn.
+                for request in batch + self._take_all():
+                    if not request.reply.done():
+                        request.reply.set_exception(error)
+            finally:
+                for request in batch:
+                    request.reply.cancel()  # only those left unanswered, when this task is cancelled
+
+    async def _answer(self, batch: list[_Request]) -> None:
+        queries = list(dict.fromkeys(request.query for request in batch if not request.reply.done()))
+        if not queries:
+            return
+        hits = dict(zip(queries, await self._search_batch(queries, batch[0].topk), strict=True))
+        for request in batch:
+            if not request.reply.done():
+                request.reply.set_result(list(hits[request.query]))
+
+    def _take_batch(self) -> list[_Request]:
+        topk = next(iter(self._waiting))
+        requests = self._waiting.pop(topk)
+        batch = [requests.popleft() for _ in range(min(len(requests), _MAX_BATCH_QUERIES))]
+        if requests:
+            self._waiting[topk] = requests  # now last, so that another topk gets its turn
+        return batch
+
+    def _take_all(self) -> list[_Request]:
+        waiting, self._waiting = self._waiting, {}
+        return [request for requests in waiting.values() for request in requests]

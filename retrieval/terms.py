@@ -1,0 +1,38 @@
+"""How BM25 cuts passages and queries into terms. An index is only valid with the rules that built it."""
+
+import re
+import unicodedata
+
+from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
+
+_LONGEST_TERM_BYTES = 255
+# Kana, Han with its extensions, and Hangul syllables.
+_UNSPACED_RUN = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\U00020000-\U000323af]+")
+
+
+def build_analyzer() -> TextAnalyzer:
+    """Split at anything but letters and digits, fold case and accents, drop English stop words, and stem."""
+    return (
+        TextAnalyzerBuilder(Tokenizer.simple())
+        .filter(Filter.remove_long(_LONGEST_TERM_BYTES))
+        .filter(Filter.lowercase())
+        .filter(Filter.ascii_fold())
+        .filter(Filter.stopword("english"))
+        .filter(Filter.custom_stopword(["s"]))  # what the tokenizer leaves of a possessive
+        .filter(Filter.stemmer("english"))
+        .build()
+    )
+
+
+def segment(text: str) -> str:
+    """Prepare text for the analyzer: normalise Unicode, and space out scripts that are written without spaces."""
+    if text.isascii():
+        return text
+    text = text.encode("utf-8", "replace").decode("utf-8")  # tantivy refuses lone surrogates
+    return _UNSPACED_RUN.sub(_characters_and_pairs, unicodedata.normalize("NFKC", text))
+
+
+def _characters_and_pairs(match: re.Match[str]) -> str:
+    run = match.group()
+    pairs = (run[start : start + 2] for start in range(len(run) - 1))
+    return " ".join(["", *run, *pairs, ""])
