@@ -25,6 +25,7 @@ from typing import Any
 from retrieval.corpus import read_corpus
 from retrieval.files import exit_on_user_error, read_records, write_jsonl
 from retrieval.index import build_index, open_index
+from retrieval.terms import QUESTION_WORDS
 
 TITLE_WORDS, BODY_WORDS = 2, 98
 Search = Callable[[list[str], int], list[list[str]]]  # queries and top-k in, passage ids out
@@ -66,9 +67,10 @@ def open_search(library: str, folder: Path) -> Search:
     backend = library.removeprefix("bm25s-")
     model = bm25s.BM25.load(folder, mmap=True, load_corpus=True, override_params={"backend": backend})
     stemmer = Stemmer.Stemmer("english")
+    ignored = [*bm25s.stopwords.STOPWORDS_EN, *QUESTION_WORDS]  # as in tantivy's queries
 
     def search(queries: list[str], topk: int) -> list[list[str]]:
-        tokens = bm25s.tokenize(queries, stopwords="en", stemmer=stemmer, return_ids=False, show_progress=False)
+        tokens = bm25s.tokenize(queries, stopwords=ignored, stemmer=stemmer, return_ids=False, show_progress=False)
         found, _ = model.retrieve(tokens, k=topk, n_threads=os.cpu_count(), show_progress=False)
         return [[row["id"] for row in rows] for rows in found]
 

@@ -1,7 +1,4 @@
-"""BM25 on tantivy, which keeps its postings on disk and skips blocks that cannot reach the top k.
-
-It deals in row numbers only; the passages are the store's.
-"""
+"""BM25 on tantivy, which keeps its postings on disk. It deals in row numbers only; the passages are the store's."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -12,7 +9,7 @@ from typing import cast
 
 import tantivy
 
-from retrieval.terms import build_analyzer, segment
+from retrieval.terms import build_analyzer, query_terms, segment
 
 # Recorded in the index and in its fingerprint. tantivy fixes k1 and b; rename "terms" whenever terms.py changes.
 SETTINGS = {"k1": 1.2, "b": 0.75, "terms": "english-cjk-1"}
@@ -37,6 +34,8 @@ def write_bm25(texts: Iterable[str], folder: Path) -> None:
     rows = enumerate(texts)
     for first in rows:
         _commit(index, chain([first], islice(rows, _ROWS_PER_COMMIT - 1)))
+    for file in folder.glob("*.json"):  # tantivy lets only the owner read these, which would lock out colleagues
+        file.chmod(folder.stat().st_mode & 0o666)
 
 
 def _commit(index: tantivy.Index, rows: Iterable[tuple[int, str]]) -> None:
@@ -69,8 +68,7 @@ class Bm25Ranker:
         return list(chain.from_iterable(self._pool.map(lambda task: self._rank_each(task, topk), tasks)))
 
     def _rank_each(self, queries: Sequence[str], topk: int) -> list[Ranking]:
-        analyzer = build_analyzer()  # it has state, so threads cannot share one
-        return [self._rank_terms(analyzer.analyze(segment(query)), topk) for query in queries]
+        return [self._rank_terms(terms, topk) for terms in query_terms(queries)]
 
     def _rank_terms(self, terms: list[str], topk: int) -> Ranking:
         clauses = [tantivy.Query.term_query(self._schema, _TEXT_FIELD, term, index_option="freq") for term in terms]

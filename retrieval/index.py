@@ -127,11 +127,8 @@ def _is_built(out: Path, recipe: dict[str, Any]) -> bool:
 
 
 def _hash_file(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _with_progress(passages: Iterable[_Item], label: str, total: int | None = None) -> Iterable[_Item]:

@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
 
 _LONGEST_TERM_BYTES = 255
 # Kana, Han with its extensions, and Hangul syllables.
 _UNSPACED_RUN = re.compile("[\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\U00020000-\U000323af]+")
+# These shape a question without naming its subject. Leaving them out of queries finds more gold passages, and sooner.
+QUESTION_WORDS = ("what", "when", "where", "which", "who", "whom", "whose", "why", "how", "do", "does", "did")
 
 
 def build_analyzer() -> TextAnalyzer:
@@ -22,6 +25,14 @@ def build_analyzer() -> TextAnalyzer:
         .filter(Filter.stemmer("english"))
         .build()
     )
+
+
+def query_terms(queries: Sequence[str]) -> list[list[str]]:
+    """Each query's terms. Question words count only in a query that has nothing else, such as "The Who"."""
+    analyzer = build_analyzer()  # it has state, so threads cannot share one
+    question_terms = set(analyzer.analyze(" ".join(QUESTION_WORDS)))
+    analyzed = (analyzer.analyze(segment(query)) for query in queries)
+    return [[term for term in terms if term not in question_terms] or terms for terms in analyzed]
 
 
 def segment(text: str) -> str:

@@ -90,8 +90,9 @@ class RemoteClient(BatchingClient):
         body = encode_json({"queries": queries, "topk": topk, "return_scores": True})
         try:
             # One deadline for the whole exchange: httpx's own timeouts restart with every byte that trickles in.
-            response = await asyncio.wait_for(self._post(body), seconds)
-        except asyncio.TimeoutError:
+            async with asyncio.timeout(seconds):
+                response = await self._post(body)
+        except TimeoutError:
             raise _stalled(seconds) from None
         except httpx.HTTPError as error:
             raise _FailedRequest(f"cannot be reached ({str(error) or type(error).__name__})", _START_REMEDY) from None
