@@ -1,0 +1,1 @@
+"""Question files, demonstrations and the built-in example."""

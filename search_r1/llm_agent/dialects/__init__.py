@@ -1,0 +1,1 @@
+"""How prompts, actions and observations are spelt."""

@@ -1,0 +1,1 @@
+"""Reinforcement learning for language models: an independent implementation of verl's interface."""

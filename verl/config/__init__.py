@@ -1,0 +1,7 @@
+"""Typed settings and the budget they resolve to. Nothing here imports torch, so mistakes are reported at once."""
+
+from verl.config.budget import Budget, resolve_budget
+from verl.config.loader import load_config
+from verl.config.schema import Config
+
+__all__ = ["Budget", "Config", "load_config", "resolve_budget"]

@@ -1,0 +1,127 @@
+"""Lengths and batch sizes, resolved once into the `Budget` that all later code reads."""
+
+import math
+from dataclasses import dataclass
+
+from retrieval.files import UserError
+from verl.config.schema import Config
+
+# The least that holds a pair of tags and a word or two.
+MIN_TURN_TOKENS = 8
+MIN_OBSERVATION_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A number of tokens, and the key that a user would raise."""
+
+    tokens: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Budget:
+    scope: str
+    searches: int
+    turn_tokens: int
+    observation_tokens: int
+    prompt: Limit
+    context: Limit  # the longest history from which a turn may start
+    response: Limit  # all that follows the prompt, observations included
+    episode: Limit
+    questions_per_step: int
+    group_size: int
+    actor_mini_batch: int  # in trajectories
+    critic_mini_batch: int
+    actor_epochs: int
+
+    @property
+    def trajectories_per_step(self) -> int:
+        return self.questions_per_step * self.group_size
+
+    @property
+    def optimizer_steps(self) -> int:
+        return math.ceil(self.trajectories_per_step / self.actor_mini_batch) * self.actor_epochs
+
+    def room(self, prompt_length: int, length: int) -> Limit:
+        """How many tokens can follow a history of `length`, and the key that bounds them."""
+        if length > self.context.tokens:
+            return Limit(0, self.context.key)
+        return _tightest(
+            Limit(self.episode.tokens - length, self.episode.key),
+            Limit(self.response.tokens - (length - prompt_length), self.response.key),
+        )
+
+    def require_room(self, prompt_length: int) -> None:
+        """Refuse a budget that cannot hold one search and an answer after a prompt of this length."""
+        search = MIN_TURN_TOKENS + self.observation_tokens if self.searches else 0
+        room = self.room(prompt_length, prompt_length + search)
+        if room.tokens < MIN_TURN_TOKENS:
+            needs = f"one search (data.max_obs_length={self.observation_tokens}) and " if self.searches else ""
+            raise UserError(
+                f"the length budget has no room for the prompt, {needs}an answer "
+                f"(lengths are read per {self.scope}): raise {room.key}"
+            )
+
+    def describe(self) -> str:
+        return (
+            f"{self.turn_tokens} tokens a turn, {self.episode.tokens} an episode, {self.observation_tokens} an "
+            f"observation (lengths read per {self.scope}); up to {self.searches} searches; "
+            f"{self.trajectories_per_step} trajectories a step ({self.questions_per_step} questions x "
+            f"{self.group_size}); {self.optimizer_steps} optimizer steps a batch"
+        )
+
+
+def resolve_budget(config: Config, question_count: int | None = None) -> Budget:
+    """`question_count` is the size of the training set, which bounds a batch."""
+    data, rollout = config.data, config.actor_rollout_ref.rollout
+    prompt = Limit(data.max_prompt_length, "data.max_prompt_length")
+    response = Limit(data.max_response_length, "data.max_response_length")
+    scope = data.length_scope
+    if scope == "auto":
+        scope = "episode" if not config.do_search or response.tokens > prompt.tokens else "turn"
+
+    episode = Limit(prompt.tokens + response.tokens, prompt.key if scope == "turn" else response.key)
+    if rollout.max_model_len:
+        episode = _tightest(episode, Limit(rollout.max_model_len, "actor_rollout_ref.rollout.max_model_len"))
+    start = Limit(data.max_start_length or prompt.tokens, "data.max_start_length")
+
+    questions = min(data.train_batch_size, question_count or data.train_batch_size)
+    group_size = rollout.n or rollout.n_agent or 1
+    mini_batch_unit, trajectories = rollout.n or 1, questions * group_size
+    budget = Budget(
+        scope=scope,
+        searches=config.max_turns if config.do_search else 0,
+        turn_tokens=response.tokens,
+        observation_tokens=data.max_obs_length,
+        prompt=_tightest(prompt, start, Limit(episode.tokens - MIN_TURN_TOKENS, episode.key)),
+        context=prompt if scope == "turn" else episode,
+        response=episode if scope == "turn" else response,
+        episode=episode,
+        questions_per_step=questions,
+        group_size=group_size,
+        actor_mini_batch=min(config.actor_rollout_ref.actor.ppo_mini_batch_size * mini_batch_unit, trajectories),
+        critic_mini_batch=min(config.critic.ppo_mini_batch_size * mini_batch_unit, trajectories),
+        actor_epochs=config.actor_rollout_ref.actor.ppo_epochs,
+    )
+    _check(budget, rollout.kv_cache_tokens)
+    return budget
+
+
+def _tightest(*limits: Limit) -> Limit:
+    return min(limits, key=lambda limit: limit.tokens)
+
+
+def _check(budget: Budget, kv_cache_tokens: int | None) -> None:
+    if budget.turn_tokens < MIN_TURN_TOKENS:
+        raise UserError(f"a turn cannot hold an answer: raise data.max_response_length to {MIN_TURN_TOKENS} or more")
+    if budget.searches and budget.observation_tokens < MIN_OBSERVATION_TOKENS:
+        raise UserError(
+            f"an observation cannot hold a passage: raise data.max_obs_length to {MIN_OBSERVATION_TOKENS} or more"
+        )
+    if kv_cache_tokens is not None and kv_cache_tokens < budget.episode.tokens:
+        raise UserError(
+            "the KV cache cannot hold one episode: raise actor_rollout_ref.rollout.kv_cache_tokens to "
+            f"{budget.episode.tokens} or more"
+        )
+    budget.require_room(prompt_length=1)

@@ -1,0 +1,180 @@
+"""From a command line to a checked `Config`, and from a `Config` back to YAML.
+
+Hydra composes the files and parses the values. The overrides are applied here, because users' scripts put `+` on keys
+that exist and leave it off keys that do not, and Hydra refuses both.
+"""
+
+import argparse
+import dataclasses
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+
+from retrieval.client import redact_url
+from retrieval.files import UserError
+from verl.config.schema import Config
+from verl.config.spellings import ALIASES, INERT, keep_one_group_size, why_idle
+
+CONFIG_DIR = Path(__file__).parents[1] / "trainer" / "config"
+FORMAT_VERSION = 1
+_BASE = "ppo_trainer"
+_ADAPTER = TypeAdapter(Config)
+
+
+def load_config(
+    arguments: Sequence[str] = (),
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    report: Callable[[str], None] = lambda note: None,
+) -> Config:
+    """Layer `ppo_trainer.yaml`, `defaults`, the file and `key=value` items in `arguments`, and `fixed`.
+
+    `defaults` and `fixed` map dotted keys to literal values. `report` is told of keys that have no effect.
+    """
+    file, overrides = _split_arguments(arguments)
+    typed = [_parse_override(override) for override in overrides]
+    base = _read_yaml(CONFIG_DIR / _BASE)
+    from_file = _read_yaml(file) if file else []
+    settings: dict[str, Any] = {}
+    for key, value in [*base, *_literal(defaults), *from_file, *typed, *_literal(fixed)]:
+        _require_known(key)
+        settings[ALIASES.get(key, key)] = value
+
+    given = [ALIASES.get(key, key) for key, _ in typed]
+    if note := keep_one_group_size(settings, given):
+        report(note)
+    config = _validate({key: value for key, value in settings.items() if key not in INERT})
+
+    idle: dict[str, list[str]] = defaultdict(list)
+    for key in settings:
+        if reason := INERT.get(key) or (why_idle(key, config) if key in given else None):
+            idle[reason].append(key)
+    for reason, keys in idle.items():
+        report(f"no effect ({reason}): {', '.join(keys)}")
+    return config
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """Every setting by its dotted key, as JSON values and without secrets."""
+    settings = dict(_flatten(_ADAPTER.dump_python(config, mode="json")))
+    if config.retriever.url:
+        settings["retriever.url"] = redact_url(config.retriever.url)
+    return settings
+
+
+def to_yaml(config: Config) -> str:
+    tree = _nest(dict(_literal(flat_settings(config))))
+    return OmegaConf.to_yaml({"format_version": FORMAT_VERSION, **tree})
+
+
+def _split_arguments(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", type=Path)
+    parser.add_argument("--config-name", "-cn")
+    flags, overrides = parser.parse_known_args(list(arguments))
+    if flags.config_path is None and flags.config_name is None:
+        return None, overrides
+    return (flags.config_path or CONFIG_DIR).expanduser() / (flags.config_name or _BASE), overrides
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"cannot read the argument {override!r}: write settings as key=value")
+    try:
+        (parsed,) = OverridesParser.create().parse_overrides([f"key={text}"])
+        value = text if parsed.is_sweep_override() else parsed.value()
+    except HydraException:
+        value = text  # Prompts and paths hold characters that Hydra's grammar does not allow unquoted.
+    return key.lstrip("+"), value
+
+
+def _read_yaml(file: Path) -> list[tuple[str, Any]]:
+    name = file.name.removesuffix(".yaml")
+    file = file.with_name(f"{name}.yaml")
+    if not file.is_file():
+        raise UserError(f"{file} does not exist: check --config-path and --config-name")
+    try:
+        with initialize_config_dir(str(file.parent.resolve()), version_base=None):
+            composed = compose(name, overrides=[f"hydra.searchpath=['file://{CONFIG_DIR}']"])
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        raise UserError(f"{file} is not a valid UTF-8 YAML configuration: {error}") from None
+    settings = dict(_flatten(OmegaConf.to_container(composed)))
+    if settings.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise UserError(f"{file} was written by a newer release: upgrade search-r1")
+    return list(settings.items())
+
+
+def _literal(settings: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
+    """Escape what OmegaConf would take for an interpolation."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [escape(item) for item in value]
+        return str(value).replace("${", r"\${") if isinstance(value, str | Path) else value
+
+    return [(key, escape(value)) for key, value in (settings or {}).items()]
+
+
+def _flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _nest(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
+def _schema_keys(section: Any, prefix: str = "") -> Iterator[str]:
+    for name, kind in get_type_hints(section).items():
+        if dataclasses.is_dataclass(kind):
+            yield from _schema_keys(kind, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}"
+
+
+_KNOWN_KEYS = (*_schema_keys(Config), *ALIASES, *INERT)
+
+
+def _require_known(key: str) -> None:
+    if key in _KNOWN_KEYS:
+        return
+    # A right name under the wrong section is a likelier slip than a misspelt name.
+    same_name = [known for known in _KNOWN_KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    (nearest,) = difflib.get_close_matches(key, same_name or _KNOWN_KEYS, n=1, cutoff=0)
+    raise UserError(f"unknown key {key}: did you mean {nearest}?")
+
+
+def _validate(settings: Mapping[str, Any]) -> Config:
+    try:
+        return _ADAPTER.validate_python(OmegaConf.to_container(OmegaConf.create(_nest(settings)), resolve=True))
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"{error.full_key}: {cause}; write \\${{ for a literal ${{") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        if problem["type"] == "missing" and key not in settings:
+            raise UserError(f"{key} is missing from {CONFIG_DIR / _BASE}.yaml: put it back") from None
+        raise UserError(f"{key}={settings.get(key)!r}: {problem['msg'].removeprefix('Value error, ')}") from None

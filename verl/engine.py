@@ -1,0 +1,57 @@
+"""What a sampler must do: ids, sampling settings and a seed in; ids, log-probabilities and a finish reason out."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A temperature of 0 is greedy. A `top_k` under 1 is no limit."""
+
+    temperature: float
+    top_p: float = 1.0
+    top_k: int = -1
+
+
+GREEDY = Sampling(temperature=0.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    episode: Hashable  # the same for all turns of one episode
+    stop: tuple[str, ...] = ()
+    on_token: Callable[[int], None] | None = None
+
+
+class Finish(StrEnum):
+    STOP_STRING = "stop_string"
+    END_TOKEN = "end_token"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`ids` run through the token that ended the turn.
+
+    `log_probs` are taken after the temperature (1 when greedy) and before top-k and top-p, as the trainer takes them.
+    """
+
+    ids: list[int]
+    log_probs: list[float]
+    finish: Finish
+
+
+class Engine(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on `parts` alone, whatever the process or the order of requests."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

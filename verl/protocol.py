@@ -1,0 +1,91 @@
+"""`DataProto`: the batch that passes from rollout to reward to update."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from verl.trajectory import Trajectory
+
+
+@dataclass(eq=False)
+class DataProto:
+    """Trajectories, with what the trainer has computed for their policy tokens.
+
+    `per_token[name][i]` has one value for each policy token of trajectory i. Tokens that the policy did not write have
+    no place there, so they cannot reach a KL term, an advantage or a loss.
+    """
+
+    trajectories: list[Trajectory]
+    meta_info: dict[str, Any] = field(default_factory=dict)
+    per_token: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.trajectories)
+
+    @property
+    def batch(self) -> "PaddedBatch":
+        return PaddedBatch(self)
+
+    def groups(self) -> list[list[Trajectory]]:
+        groups: dict[int, list[Trajectory]] = {}
+        for trajectory in self.trajectories:
+            groups.setdefault(trajectory.group, []).append(trajectory)
+        return list(groups.values())
+
+
+class PaddedBatch(Mapping[str, Tensor]):
+    """Search-R1's padded tensors: prompts padded on the left, responses on the right.
+
+    Training reads none of them, and each is large, so one is built only when it is asked for.
+    """
+
+    def __init__(self, data: DataProto) -> None:
+        self._trajectories = data.trajectories
+        self._pad: int = data.meta_info.get("pad_token_id", 0)
+        self._prompt_width = max(trajectory.prompt_length for trajectory in self._trajectories)
+        self._response_width = max(trajectory.response_length for trajectory in self._trajectories)
+        self._per_token = data.per_token
+        start = self._prompt_width
+        self._builders: dict[str, Callable[[], Tensor]] = {
+            "input_ids": lambda: self._whole(self._pad, lambda trajectory: trajectory.ids),
+            "attention_mask": lambda: self._whole(0, lambda trajectory: [1] * len(trajectory.ids)),
+            "position_ids": lambda: (self["attention_mask"].cumsum(dim=1) - 1) * self["attention_mask"],
+            "prompts": lambda: self["input_ids"][:, :start],
+            "responses": lambda: self["input_ids"][:, start:],
+            "response_mask": lambda: self._spread([torch.ones(len(t.log_probs)) for t in self._trajectories]).long(),
+            "info_mask": lambda: torch.cat([self["attention_mask"][:, :start], self["response_mask"]], dim=1),
+            "responses_with_info_mask": lambda: self["responses"].masked_fill(self["response_mask"] == 0, self._pad),
+            "old_log_probs": lambda: self._spread([torch.tensor(t.log_probs) for t in self._trajectories]),
+        }
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._spread(self._per_token[key]) if key in self._per_token else self._builders[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._per_token or key in self._builders
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._builders, **self._per_token})
+
+    def __len__(self) -> int:
+        return len(self._builders.keys() | self._per_token.keys())
+
+    def select(self, *keys: str) -> TensorDict:
+        return TensorDict({key: self[key] for key in keys}, batch_size=[len(self._trajectories)])
+
+    def _whole(self, fill: int, values: Callable[[Trajectory], Sequence[int]]) -> Tensor:
+        padded = torch.full((len(self._trajectories), self._prompt_width + self._response_width), fill)
+        for row, trajectory in zip(padded, self._trajectories, strict=True):
+            start = self._prompt_width - trajectory.prompt_length
+            row[start : start + len(trajectory.ids)] = torch.tensor(values(trajectory))
+        return padded
+
+    def _spread(self, values: Sequence[Tensor]) -> Tensor:
+        padded = torch.zeros(len(self._trajectories), self._response_width)
+        for row, trajectory, value in zip(padded, self._trajectories, values, strict=True):
+            row[torch.tensor(trajectory.policy_positions, dtype=torch.long) - trajectory.prompt_length] = value
+        return padded

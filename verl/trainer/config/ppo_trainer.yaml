@@ -1,0 +1,141 @@
+# Every setting and its default. Edit this file, or pass key=value on the command line.
+
+do_search: true                        # false: plain one-turn RL
+max_turns: 4                           # turns that can get an observation; one more generation follows
+
+retriever:
+  url: http://127.0.0.1:8000/retrieve
+  index: null                          # an index folder, opened in process; wins over url
+  topk: 3
+  timeout: 30                          # seconds a request
+  retries: 5                           # after these, the run saves and stops
+
+agent:
+  prompt_template: null                # with {question}; replaces the prompts stored in the data
+  default_prompt: |                    # for rows that store no prompt
+    Work out the answer to the question below. Put your reasoning in <{think}> </{think}>. To look something up, write <search> a query </search>, and passages come back in <information> </information>. Search again if you need to. Finish with a short answer in <answer> </answer>.
+    Question: {question}
+  direct_prompt: |                     # the same when there is no search
+    Work out the answer to the question below. Put your reasoning in <{think}> </{think}>. Finish with a short answer in <answer> </answer>.
+    Question: {question}
+  rag_prompt: |                        # for `eval --mode rag`
+    Work out the answer to the question below from the passages. Put your reasoning in <{think}> </{think}>. Finish with a short answer in <answer> </answer>.
+    Question: {question}{context}
+  system_prompt: null                  # goes with the four above; null leaves it to the chat template
+  invalid_action_notice: "\nThat was neither a search nor an answer. Write a query in search tags, or the final answer in answer tags.\n"
+  reasoning_tag: think                 # fills {think}
+
+data:
+  train_files: []                      # parquet or JSONL; a path or a list
+  val_files: []
+  prompt_key: prompt
+  train_data_num: null                 # a seeded sample of this many rows
+  val_data_num: null
+  train_batch_size: 512                # questions a step
+  val_batch_size: 256
+  shuffle_train_dataloader: true
+  length_scope: auto                   # turn, episode or auto; see docs/configuration.md
+  max_prompt_length: 4096
+  max_response_length: 500
+  max_start_length: null               # a tighter limit on the question's prompt
+  max_obs_length: 500                  # tokens an observation, tags included
+  filter_overlong_prompts: false       # false: a prompt over the limit is an error
+
+actor_rollout_ref:
+  model:
+    path: Qwen/Qwen2.5-3B-Instruct
+    dtype: auto                        # of the arithmetic: float32, bfloat16, or auto (bfloat16 where it is fast)
+    enable_gradient_checkpointing: false
+  actor:
+    optim:
+      lr: 1.0e-6
+      lr_warmup_steps_ratio: 0.0
+      betas: [0.9, 0.999]
+      weight_decay: 0.01
+    grad_clip: 1.0
+    ppo_mini_batch_size: 256           # trajectories with rollout.n_agent, questions with rollout.n
+    ppo_epochs: 1
+    ppo_micro_batch_size: null         # rows a pass; no split changes the gradient
+    ppo_max_token_len_per_gpu: null    # tokens a pass; null: 16384 on a GPU, 1024 on a CPU
+    use_dynamic_bsz: false             # true: only the token limit applies
+    clip_ratio: 0.2
+    entropy_coeff: 0.001
+    use_kl_loss: false
+    kl_loss_coef: 0.001
+    kl_loss_type: low_var_kl           # kl, abs, mse or low_var_kl
+  rollout:
+    name: native
+    n_agent: 1                         # trajectories a question
+    n: null                            # the same, in verl's spelling
+    temperature: 1.0
+    top_p: 0.95
+    top_k: -1
+    max_model_len: null                # a further cap on an episode's tokens
+    max_num_seqs: 256                  # episodes decoded together
+    max_num_batched_tokens: null       # prefill tokens a pass; null: 8192 on a GPU, 1024 on a CPU
+    gpu_memory_utilization: 0.5        # the KV cache's share of free GPU memory
+    kv_cache_tokens: null              # its exact size; null: that share, or 2 GB on a CPU
+    log_prob_micro_batch_size: null
+    log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+    val_kwargs:                        # validation and `eval`
+      do_sample: false
+      temperature: 1.0
+      top_p: 1.0
+      top_k: -1
+  ref:
+    log_prob_micro_batch_size: null
+    log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+
+critic:                                # with algorithm.adv_estimator=gae
+  model:
+    path: ${actor_rollout_ref.model.path}
+    enable_gradient_checkpointing: false
+  optim:
+    lr: 1.0e-5
+    lr_warmup_steps_ratio: 0.0
+    betas: [0.9, 0.999]
+    weight_decay: 0.01
+  grad_clip: 1.0
+  ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
+  ppo_epochs: ${actor_rollout_ref.actor.ppo_epochs}
+  ppo_micro_batch_size: null
+  ppo_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+  use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+  cliprange_value: 0.5
+
+algorithm:
+  adv_estimator: gae                   # gae (PPO) or grpo
+  gamma: 1.0
+  lam: 1.0
+  use_kl_in_reward: null               # null: whenever actor.use_kl_loss is false
+  kl_penalty: kl
+  kl_ctrl:
+    type: fixed                        # or adaptive
+    kl_coef: 0.001
+    target_kl: 0.1                     # adaptive only
+    horizon: 10000                     # adaptive only, in trajectories
+
+warm_start:                            # `search-r1 warm-start`
+  demonstrations: 256
+  batch_size: 4
+  epochs: 1
+  lr: 1.0e-4
+
+trainer:
+  seed: 0
+  device: auto                         # cpu, cuda or auto
+  n_gpus_per_node: 1
+  nnodes: 1
+  total_epochs: 15
+  total_training_steps: null           # null: batches x epochs
+  critic_warmup: 0                     # the first step at which the actor is updated
+  val_before_train: true
+  val_only: false
+  test_freq: -1                        # steps between validations; the last step always validates
+  save_freq: -1                        # steps between checkpoints; the last step is always saved
+  max_saved_trajectories: 256          # for each step and each validation; null keeps all
+  logger: [console]                    # metrics.jsonl is always written
+  project_name: Search-R1
+  experiment_name: default
+  default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
+  resume_mode: auto                    # auto continues from the folder's last checkpoint; disable refuses a used folder

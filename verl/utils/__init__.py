@@ -1,0 +1,1 @@
+"""Datasets, tokenizers, rewards and what a run writes to disk."""

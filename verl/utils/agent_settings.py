@@ -1,0 +1,45 @@
+"""What a saved model records of how it was trained to act, so that it can be used the same way."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from retrieval.files import read_versioned_json, write_json
+from verl.config import Config
+from verl.config.loader import flat_settings
+from verl.trajectory import Question
+from verl.utils.hub import locate_model
+
+FORMAT_VERSION = 1
+_FILE = "search_r1.json"
+_RECORDED = ("agent.", "retriever.", "max_turns", "data.max_", "actor_rollout_ref.rollout.max_model_len")
+
+
+def agent_settings(config: Config, questions: Sequence[Question], length_scope: str) -> dict[str, Any]:
+    settings = {key: value for key, value in flat_settings(config).items() if key.startswith(_RECORDED)}
+    settings["data.length_scope"] = length_scope
+    if config.agent.prompt_template is None and questions:
+        settings |= _stored_prompt(questions[0], "agent.default_prompt" if config.do_search else "agent.direct_prompt")
+    return settings
+
+
+def write_agent_settings(folder: Path, settings: dict[str, Any]) -> None:
+    write_json(folder / _FILE, {"format_version": FORMAT_VERSION, "dialect": "tags", "settings": settings})
+
+
+def read_agent_settings(model: str | Path) -> dict[str, Any]:
+    """Dotted keys and their values; none for a model that was not trained here."""
+    file = Path(locate_model(model)) / _FILE
+    return dict(read_versioned_json(file, FORMAT_VERSION)["settings"]) if file.is_file() else {}
+
+
+def _stored_prompt(question: Question, key: str) -> dict[str, Any]:
+    """The prompt in a user's file, as a template for questions that come without one."""
+    if question.prompt is None:
+        return {}
+    *earlier, last = question.prompt
+    before, found, after = last["content"].rpartition(question.text)
+    if not found:
+        return {}
+    system = next((message["content"] for message in earlier if message["role"] == "system"), None)
+    return {key: f"{before}{{question}}{after}", "agent.system_prompt": system}

@@ -1,0 +1,16 @@
+"""Progress goes to standard error; standard output is kept for results."""
+
+import sys
+from typing import NoReturn
+
+from tqdm import tqdm
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress_bar(label: str, total: int, unit: str, done: int = 0) -> "tqdm[NoReturn]":
+    # A log file gets a line now and then instead of constant redraws.
+    interval = 0.1 if sys.stderr.isatty() else 20
+    return tqdm(desc=label, total=total, initial=done, unit=unit, mininterval=interval, dynamic_ncols=True)

@@ -1,0 +1,104 @@
+"""Question files as `Question`s, and the order in which a run meets them."""
+
+import json
+import math
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from retrieval.files import Record, UserError, read_records
+from verl.engine import derive_seed
+from verl.trajectory import Message, Question
+
+_READ_COLUMNS = {"id", "question", "golden_answers", "ground_truth", "reward_model", "data_source", "extra_info"}
+_UNNAMED_SOURCE = "custom"
+
+
+def load_questions(files: Sequence[str | Path], prompt_key: str = "prompt") -> list[Question]:
+    questions: list[Question] = []
+    for file in files:
+        path, before = Path(file).expanduser(), len(questions)
+        for record in read_records(path):
+            questions.append(_to_question(record, prompt_key, default_id=str(len(questions))))
+        if len(questions) == before:
+            raise UserError(f"{path} holds no questions: give it rows with question and golden_answers")
+    return questions
+
+
+def sample_questions(questions: Sequence[Question], count: int | None, seed: int) -> list[Question]:
+    """A seeded sample, in file order."""
+    if count is None or count >= len(questions):
+        return list(questions)
+    chosen = random.Random(derive_seed(seed, "sample")).sample(range(len(questions)), count)
+    return [questions[index] for index in sorted(chosen)]
+
+
+class QuestionBatches:
+    """A step's questions depend on the seed and the step alone. An epoch's last batch may be short."""
+
+    def __init__(self, questions: Sequence[Question], batch_size: int, seed: int, shuffle: bool) -> None:
+        self._questions, self._batch_size, self._seed, self._shuffle = questions, batch_size, seed, shuffle
+        self.per_epoch = math.ceil(len(questions) / batch_size)
+
+    def at_step(self, step: int) -> list[Question]:
+        epoch, batch = divmod(step - 1, self.per_epoch)
+        order = list(range(len(self._questions)))
+        if self._shuffle:
+            random.Random(derive_seed(self._seed, "epoch", epoch)).shuffle(order)
+        return [self._questions[index] for index in order[batch * self._batch_size :][: self._batch_size]]
+
+
+def _to_question(record: Record, prompt_key: str, default_id: str) -> Question:
+    row = {key: value for key, value in record.fields.items() if value is not None}
+    extra_info = row.get("extra_info", {})
+    if not isinstance(extra_info, Mapping):
+        raise UserError(f"{record.where}: extra_info must be an object of names and values")
+    prompt = _messages(row.get(prompt_key), f"{record.where}: {prompt_key}")
+    last_message = prompt[-1]["content"] if prompt else None
+    text = row.get("question") or extra_info.get("question") or last_message
+    if not isinstance(text, str) or not text.strip():
+        raise UserError(f"{record.where} has no question: give it a text column named question or {prompt_key}")
+    other_columns = {key: value for key, value in row.items() if key not in _READ_COLUMNS and key != prompt_key}
+    return Question(
+        id=str(row.get("id", default_id)),
+        text=text.strip(),
+        golden_answers=_golden_answers(row, record.where),
+        data_source=str(row.get("data_source", _UNNAMED_SOURCE)),
+        prompt=prompt,
+        # Parquet columns can hold dates and bytes, and trajectories are saved as JSON.
+        extra_info=json.loads(json.dumps({**other_columns, **extra_info}, default=str)),
+    )
+
+
+def _messages(prompt: Any, where: str) -> tuple[Message, ...] | None:
+    if not prompt:
+        return None
+    if isinstance(prompt, str):
+        return ({"role": "user", "content": prompt},)
+    if isinstance(prompt, list) and all(
+        isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        for message in prompt
+    ):
+        return tuple({"role": message["role"], "content": message["content"]} for message in prompt)
+    raise UserError(f"{where} must be text, or a list of messages that each have a role and a content")
+
+
+def _golden_answers(row: Mapping[str, Any], where: str) -> tuple[str, ...]:
+    reward_model = row.get("reward_model")
+    nested = reward_model.get("ground_truth") if isinstance(reward_model, Mapping) else None
+    for gold in (nested, row.get("ground_truth"), row.get("golden_answers")):
+        if isinstance(gold, Mapping):
+            gold = gold.get("target")
+        values = [value for value in (gold if isinstance(gold, list) else [gold]) if value is not None]
+        if answers := tuple(text for value in values if (text := _answer_text(value, where)).strip()):
+            return answers
+    raise UserError(f"{where} has no gold answer: give it golden_answers, ground_truth or reward_model.ground_truth")
+
+
+def _answer_text(value: Any, where: str) -> str:
+    if isinstance(value, float) and (value.is_integer() or math.isnan(value)):
+        return "" if math.isnan(value) else str(int(value))
+    if not isinstance(value, str | int | float):
+        raise UserError(f"{where}: a gold answer is a {type(value).__name__}; write the answers as a list of texts")
+    return str(value)

@@ -1,0 +1,1 @@
+"""Scorers: each turns a trajectory into named reward terms."""

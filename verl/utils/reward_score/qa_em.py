@@ -1,0 +1,49 @@
+"""Exact match and F1 for short answers."""
+
+import re
+import string
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from verl.trajectory import Trajectory
+
+# ASCII punctuation is what published scores delete. CJK punctuation is added; an en dash still survives.
+_CJK_PUNCTUATION = "".join(
+    character
+    for character in map(chr, [*range(0x3000, 0x3040), *range(0xFF00, 0xFF66)])
+    if unicodedata.category(character).startswith("P")
+)
+_DELETE_PUNCTUATION = str.maketrans("", "", string.punctuation + _CJK_PUNCTUATION)
+_ARTICLES = re.compile(r"\b(?:a|an|the)\b")
+_UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_WORDS = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+
+
+def normalize_answer(text: str) -> str:
+    """Lower-case, without punctuation or articles, unless that would leave nothing ("The The", "!!!")."""
+    lowered = text.lower()
+    unpunctuated = lowered.translate(_DELETE_PUNCTUATION)
+    return " ".join(_ARTICLES.sub(" ", unpunctuated).split() or unpunctuated.split() or lowered.split())
+
+
+def exact_match(answer: str | None, golden_answers: Sequence[str]) -> float:
+    normalized = normalize_answer(answer or "")
+    return float(bool(normalized) and any(normalized == normalize_answer(gold) for gold in golden_answers))
+
+
+def f1_score(answer: str | None, golden_answers: Sequence[str]) -> float:
+    """Word overlap with the closest gold answer. A Chinese or Japanese character counts as a word."""
+    predicted = _words(answer or "")
+    golds = [_words(gold) for gold in golden_answers]
+    if not predicted:
+        return 0.0
+    return max((2 * (predicted & gold).total() / (predicted.total() + gold.total()) for gold in golds), default=0.0)
+
+
+def compute_score(trajectory: Trajectory) -> dict[str, float]:
+    return {"em": exact_match(trajectory.answer, trajectory.question.golden_answers)}
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(_WORDS.findall(normalize_answer(text)))

@@ -1,0 +1,73 @@
+"""The files of a run, checkpoints aside: `config.yaml`, `metrics.jsonl` and `trajectories/`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from retrieval.files import UserError, atomic_file, write_jsonl
+from verl.config import Config
+from verl.config.loader import to_yaml
+from verl.trajectory import Trajectory
+
+_LATEST = "latest_checkpointed_iteration.txt"
+
+
+class RunFolder:
+    """Creating one only looks at the folder. Nothing is written before `start`."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.path = Path(config.trainer.default_local_dir).expanduser()
+        self._metrics = self.path / "metrics.jsonl"
+        self.latest_step = self._read_latest_step()
+        if self.latest_step and config.trainer.resume_mode == "disable":
+            raise UserError(
+                f"{self.path} already holds a run: set trainer.resume_mode=auto to continue it, "
+                "or choose another trainer.default_local_dir"
+            )
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"global_step_{step}"
+
+    def mark_latest(self, step: int) -> None:
+        with atomic_file(self.path / _LATEST) as file:
+            file.write_text(str(step))
+        self.latest_step = step
+
+    def start(self) -> None:
+        """Save the configuration, and set aside the metrics of steps that no checkpoint covers."""
+        with atomic_file(self.path / "config.yaml") as file:
+            file.write_text(to_yaml(self._config), encoding="utf-8")
+        if not self._metrics.exists():
+            return
+        lines = self._metrics.read_text(encoding="utf-8").splitlines()
+        kept = []
+        for line in lines:
+            with suppress(ValueError):  # a killed run can leave half a line
+                record = json.loads(line)
+                if self.latest_step and record["step"] <= self.latest_step:
+                    kept.append(record)
+        if len(kept) < len(lines):
+            with (self.path / "metrics.abandoned.jsonl").open("a", encoding="utf-8") as abandoned:
+                abandoned.writelines(f"{line}\n" for line in lines[len(kept) :])
+            write_jsonl(self._metrics, kept)
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **metrics}) + "\n")
+
+    def save_trajectories(self, split: str, step: int, trajectories: Sequence[Trajectory]) -> None:
+        if kept := trajectories[: self._config.trainer.max_saved_trajectories]:
+            file = self.path / "trajectories" / f"{split}_step_{step:06d}.jsonl"
+            write_jsonl(file, (trajectory.to_json(step) for trajectory in kept))
+
+    def _read_latest_step(self) -> int:
+        file = self.path / _LATEST
+        if not file.is_file():
+            return 0
+        text = file.read_text(errors="replace").strip()
+        if not text.isdecimal() or not self.checkpoint(int(text)).is_dir():
+            raise UserError(f"{file} names no checkpoint in its folder: write the N of a global_step_N folder there")
+        return int(text)

@@ -1,0 +1,1 @@
+"""The models of a run, and everything that computes with them."""

@@ -1,0 +1,107 @@
+"""The tensors of the KV cache, one slot a token, and attention that reads them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from verl.workers.models import Model
+from verl.workers.rollout.scheduler import Chunk
+
+_CPU_CACHE_BYTES = 2 * 2**30
+_MAX_CPU_TOKENS = 2**20  # for a tiny model, the index would otherwise outweigh the tensors
+# Keys and values are gathered for a few sequences at a time: on a CPU, few enough to stay in its own cache.
+_GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
+
+
+class KVCache:
+    """A slot also keeps its token's last hidden state, so a context that is wholly cached needs no forward pass."""
+
+    def __init__(self, model: Model, capacity: int) -> None:
+        shape = (capacity, *_slot_shape(model))
+        options = {"dtype": model.dtype, "device": model.device}
+        self.layers = [torch.empty(shape, **options) for _ in range(model.config.num_hidden_layers)]
+        self.hidden = torch.empty(capacity, model.config.hidden_size, **options)
+
+
+def cache_capacity(model: Model, gpu_share: float) -> int:
+    """How many tokens fit in the memory that the cache may take."""
+    values = model.config.num_hidden_layers * int(np.prod(_slot_shape(model))) + model.config.hidden_size
+    slot_bytes: int = values * model.dtype.itemsize
+    if model.device.type != "cuda":
+        return min(_CPU_CACHE_BYTES // slot_bytes, _MAX_CPU_TOKENS)
+    torch.cuda.empty_cache()
+    return int(gpu_share * torch.cuda.mem_get_info(model.device)[0]) // slot_bytes
+
+
+def _slot_shape(model: Model) -> tuple[int, int, int]:
+    return 2, model.config.num_key_value_heads, model.base_model.layers[0].self_attn.head_dim
+
+
+class _Block(NamedTuple):
+    """Chunks of one length, attended together."""
+
+    tokens: slice
+    slots: Tensor  # [chunks, longest context]
+    bias: Tensor  # [chunks, 1, chunk length, longest context]
+
+
+class CachedLayout:
+    """One forward pass over new tokens whose history is in the cache."""
+
+    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        self._cache = cache
+        device = cache.hidden.device
+        chunks = sorted(chunks, key=lambda chunk: (len(chunk.ids), len(chunk.slots)))
+        positions = [np.arange(len(chunk.slots) - len(chunk.ids), len(chunk.slots)) for chunk in chunks]
+        self.ids = torch.tensor([token for chunk in chunks for token in chunk.ids], device=device)
+        self.positions = torch.from_numpy(np.concatenate(positions)).to(device)
+        self.slots = torch.from_numpy(np.concatenate([chunk.slots[-len(chunk.ids) :] for chunk in chunks])).to(device)
+        self._blocks: list[_Block] = []
+        for members in _similar_chunks(chunks, _GATHER_BYTES[device.type] // cache.layers[0][0].nbytes):
+            self._blocks.append(self._block(members, self._blocks[-1].tokens.stop if self._blocks else 0))
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        store = self._cache.layers[layer]
+        store.index_copy_(0, self.slots, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3))
+        queries = query[0].transpose(0, 1)
+        heads, kv_heads, width = query.shape[1], key.shape[1], query.shape[3]
+        outputs = []
+        for tokens, slots, bias in self._blocks:
+            gathered = store.index_select(0, slots.view(-1)).view(*slots.shape, 2, kv_heads, width)
+            keys, values = gathered.permute(2, 0, 3, 1, 4).unbind()
+            if bias.shape[2] == 1:
+                # The query heads that share a key head pass as its queries, so that it is read once.
+                folded = queries[tokens].reshape(len(slots), kv_heads, -1, width)
+                output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
+            else:
+                batch = queries[tokens].view(len(slots), -1, heads, width).transpose(1, 2)
+                keys, values = (tensor.repeat_interleave(heads // kv_heads, dim=1) for tensor in (keys, values))
+                output = scaled_dot_product_attention(batch, keys, values, bias, scale=scale).transpose(1, 2)
+            outputs.append(output.reshape(-1, heads, width))
+        return torch.cat(outputs)[None]
+
+    def _block(self, chunks: Sequence[Chunk], start: int) -> _Block:
+        hidden = self._cache.hidden
+        length, longest = len(chunks[0].ids), len(chunks[-1].slots)
+        # Padding repeats a real slot: an unwritten one may hold a NaN, which no mask hides.
+        slots = np.full((len(chunks), longest), chunks[0].slots[0])
+        for row, chunk in zip(slots, chunks, strict=True):
+            row[: len(chunk.slots)] = chunk.slots
+        tokens = slice(start, start + length * len(chunks))
+        ahead = torch.arange(longest, device=hidden.device) > self.positions[tokens].view(-1, 1, length, 1)
+        bias = hidden.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf)
+        return _Block(tokens, torch.from_numpy(slots).to(hidden.device), bias)
+
+
+def _similar_chunks(chunks: Sequence[Chunk], max_slots: int) -> Iterator[list[Chunk]]:
+    members = [chunks[0]]
+    for chunk in chunks[1:]:
+        if len(chunk.ids) != len(members[0].ids) or (len(members) + 1) * len(chunk.slots) > max_slots:
+            yield members
+            members = []
+        members.append(chunk)
+    yield members

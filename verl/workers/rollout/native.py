@@ -1,0 +1,121 @@
+"""The native engine: transformers' models with continuous batching and a prefix cache, on a CPU or a GPU."""
+
+import asyncio
+import random
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from verl.engine import Completion, Request, Sampling
+from verl.utils.tokenizer import Tokenizer
+from verl.workers.models import Model, hidden_states
+from verl.workers.rollout.kv_cache import CachedLayout, KVCache
+from verl.workers.rollout.prefix_index import PrefixIndex
+from verl.workers.rollout.sampler import sample_tokens
+from verl.workers.rollout.scheduler import Job, Scheduler
+from verl.workers.rollout.stopping import finish_reason
+
+# One HTTP request takes a few dozen turns of the event loop, and should not take as many forward passes.
+_LOOP_TURNS_BETWEEN_PASSES = 32
+
+
+@dataclass
+class _Generation:
+    request: Request
+    result: asyncio.Future[Completion]
+    randomness: random.Random
+    log_probs: list[float] = field(default_factory=list)
+
+
+class NativeEngine:
+    """The model's weights must not change while an engine lives.
+
+    Passes run on the event loop's own thread: a second thread would bring a second set of OpenMP workers.
+    """
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, *, cache_tokens: int, max_sequences: int, prefill_tokens: int
+    ) -> None:
+        self._model, self._tokenizer, self._capacity = model, tokenizer, cache_tokens
+        self._cache = KVCache(model, cache_tokens)
+        self._scheduler = Scheduler(PrefixIndex(cache_tokens), max_sequences, prefill_tokens)
+        self._generations: dict[Job, _Generation] = {}
+        self._runner: asyncio.Task[None] | None = None
+        self._failure: Exception | None = None
+        self.computed_tokens = 0
+
+    async def generate(self, request: Request) -> Completion:
+        longest = len(request.ids) + request.max_tokens
+        if not request.ids or request.max_tokens < 1 or longest > self._capacity:
+            raise ValueError(f"a request needs a prompt, a token to sample, and at most {self._capacity} tokens in all")
+        if self._failure:
+            raise self._failure
+        job = Job(list(request.ids), np.empty(longest, dtype=np.int64), request.episode)
+        result = asyncio.get_running_loop().create_future()
+        self._generations[job] = _Generation(request, result, random.Random(request.seed))
+        self._scheduler.add(job)
+        if self._runner is None or self._runner.done():
+            self._runner = asyncio.create_task(self._run())
+        try:
+            completion: Completion = await result
+            return completion
+        finally:
+            self._retire(job)
+
+    def close(self) -> None:
+        """Free the cache and the model now, for the training pass that follows."""
+        del self._cache, self._model
+
+    async def _run(self) -> None:
+        while True:
+            for _ in range(_LOOP_TURNS_BETWEEN_PASSES):
+                await asyncio.sleep(0)
+            if not self._generations:
+                return
+            try:
+                self._step()
+            except Exception as error:
+                # The index now names slots that were never filled, so the engine cannot go on.
+                self._failure = error
+                for generation in self._generations.values():
+                    if not generation.result.done():
+                        generation.result.set_exception(error)
+                return
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        chunks, ready = self._scheduler.plan()
+        if chunks:
+            layout = CachedLayout(self._cache, chunks)
+            self._cache.hidden[layout.slots] = hidden_states(self._model, layout)
+            self.computed_tokens += len(layout.ids)
+        by_sampling: dict[Sampling, list[Job]] = defaultdict(list)
+        for job in ready:
+            by_sampling[self._generations[job].request.sampling].append(job)
+        for sampling, jobs in by_sampling.items():
+            self._sample(jobs, sampling)
+
+    def _sample(self, jobs: list[Job], sampling: Sampling) -> None:
+        device = self._cache.hidden.device
+        slots, rows = torch.tensor([job.last_slot for job in jobs], device=device).unique(return_inverse=True)
+        logits = self._model.get_output_embeddings()(self._cache.hidden[slots])[rows]
+        uniforms = torch.tensor([1 - self._generations[job].randomness.random() for job in jobs], device=device)
+        tokens, log_probs = sample_tokens(logits, sampling, uniforms)
+        for job, token, log_prob in zip(jobs, tokens.tolist(), log_probs.tolist(), strict=True):
+            generation = self._generations[job]
+            request = generation.request
+            job.ids.append(token)
+            generation.log_probs.append(log_prob)
+            if request.on_token:
+                request.on_token(token)
+            sampled = job.ids[len(request.ids) :]
+            if finish := finish_reason(sampled, request, self._tokenizer):
+                self._retire(job)
+                if not generation.result.done():
+                    generation.result.set_result(Completion(sampled, generation.log_probs, finish))
+
+    def _retire(self, job: Job) -> None:
+        if self._generations.pop(job, None):
+            self._scheduler.remove(job)

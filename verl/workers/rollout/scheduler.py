@@ -1,0 +1,103 @@
+"""Continuous batching: which tokens the next forward pass computes."""
+
+import bisect
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from verl.workers.rollout.prefix_index import ROOT, PrefixIndex
+
+
+@dataclass(eq=False)
+class Job:
+    """A request's tokens. The first `cached` of them are held in the cache, at `slots[:cached]`."""
+
+    ids: list[int]
+    slots: np.ndarray
+    episode: Hashable
+    cached: int = 0
+
+    @property
+    def missing(self) -> int:
+        return len(self.ids) - self.cached
+
+    @property
+    def last_slot(self) -> int:
+        return int(self.slots[self.cached - 1]) if self.cached else ROOT
+
+
+class Chunk(NamedTuple):
+    """New tokens, and the slots of all tokens up to their end."""
+
+    ids: list[int]
+    slots: np.ndarray
+
+
+class Scheduler:
+    """Older episodes go first, so that an episode tends to finish while its history is still cached."""
+
+    def __init__(self, index: PrefixIndex, max_sequences: int, prefill_tokens: int) -> None:
+        self._index, self._max_sequences, self._prefill_tokens = index, max_sequences, prefill_tokens
+        self._seniority: dict[Hashable, int] = {}
+        self.jobs: list[Job] = []
+
+    def add(self, job: Job) -> None:
+        self._seniority.setdefault(job.episode, len(self._seniority))
+        bisect.insort(self.jobs, job, key=lambda other: self._seniority[other.episode])
+
+    def remove(self, job: Job) -> None:
+        self._release(job)
+        self.jobs.remove(job)
+
+    def plan(self) -> tuple[list[Chunk], list[Job]]:
+        """The tokens to compute, and the jobs that can then sample.
+
+        A slot enters the index as it is planned, so a job can share tokens that the same pass computes for another.
+        """
+        chunks, ready = [], []
+        prefill_left, admitting = self._prefill_tokens, True
+        running = sum(1 for job in self.jobs if job.cached)
+        for rank, job in enumerate(self.jobs):
+            if not job.cached:
+                has_room = running < self._max_sequences and self._index.available >= len(job.ids) + running
+                admitting = admitting and has_room and prefill_left > 0
+                if not admitting:
+                    continue
+                running += 1
+            self._hold_cached(job)
+            count = job.missing if job.missing == 1 else min(job.missing, prefill_left)
+            if count := min(count, self._make_room(count, rank)):
+                prefill_left -= count if count > 1 else 0
+                chunks.append(self._allocate(job, count))
+            if not job.missing:
+                ready.append(job)
+        return chunks, ready
+
+    def _hold_cached(self, job: Job) -> None:
+        slot: int | None = job.last_slot
+        while slot is not None and job.missing:
+            slot = self._index.hold(slot, job.ids[job.cached])
+            if slot is not None:
+                job.slots[job.cached] = slot
+                job.cached += 1
+
+    def _make_room(self, count: int, rank: int) -> int:
+        """Evict younger jobs until `count` slots are free, if that can be. They are recomputed later."""
+        youngest = len(self.jobs) - 1
+        while self._index.available < count and youngest > rank:
+            self._release(self.jobs[youngest])
+            youngest -= 1
+        return self._index.available
+
+    def _allocate(self, job: Job, count: int) -> Chunk:
+        ids, slot = job.ids[job.cached : job.cached + count], job.last_slot
+        for token in ids:
+            job.slots[job.cached] = slot = self._index.allocate(slot, token)
+            job.cached += 1
+        return Chunk(ids, job.slots[: job.cached])
+
+    def _release(self, job: Job) -> None:
+        self._index.release(job.slots[: job.cached].tolist())
+        job.cached = 0

@@ -1,0 +1,111 @@
+"""The worker group owns a run's models and its engine. This one holds them in the driver's process."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from verl.config import Budget, Config
+from verl.config.schema import LearnerConfig, LogProbConfig
+from verl.engine import Engine
+from verl.protocol import DataProto
+from verl.utils.tokenizer import Tokenizer
+from verl.workers.learner import Learner, Loss
+from verl.workers.models import choose_device, choose_dtype, frozen_copy, load_critic, load_policy
+from verl.workers.packing import PassLimit
+from verl.workers.rollout.kv_cache import cache_capacity
+from verl.workers.rollout.native import NativeEngine
+from verl.workers.rollout.single_turn import sample_single_turns
+from verl.workers.token_models import Critic, Policy, Row
+
+Role = Literal["actor", "critic"]
+
+# A CPU is at full speed on far fewer tokens than a GPU, and a laptop has little memory for activations.
+_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class WorkerGroup:
+    def __init__(
+        self, config: Config, budget: Budget, tokenizer: Tokenizer, *, reference: bool = False, critic: bool = False
+    ) -> None:
+        self._config, self._budget, self._tokenizer = config.actor_rollout_ref, budget, tokenizer
+        model, temperature = self._config.model, self._config.rollout.temperature
+        self.device = choose_device(config.trainer.device)
+        self.dtype = choose_dtype(model.dtype, self.device)
+
+        actor = Policy(load_policy(model.path, self.device), self.dtype, temperature)
+        self.learners: dict[Role, Learner] = {
+            "actor": self._learner(actor, self._config.actor, model.enable_gradient_checkpointing)
+        }
+        if critic:
+            values = Critic(load_critic(config.critic.model.path, self.device), self.dtype)
+            self.learners["critic"] = self._learner(
+                values, config.critic, config.critic.model.enable_gradient_checkpointing
+            )
+        self._reference = Policy(frozen_copy(actor.module, self.dtype), self.dtype, temperature) if reference else None
+
+    @contextmanager
+    def sampling(self) -> Iterator[Engine]:
+        """An engine on the present weights. Its cache ends with the block, so nothing stale outlives an update."""
+        rollout, module = self._config.rollout, self.learners["actor"].model.module
+        if self.dtype != module.dtype:
+            module = frozen_copy(module, self.dtype)
+        capacity = rollout.kv_cache_tokens or cache_capacity(module, rollout.gpu_memory_utilization)
+        engine = NativeEngine(
+            module,
+            self._tokenizer,
+            cache_tokens=max(capacity, self._budget.episode.tokens),
+            max_sequences=rollout.max_num_seqs,
+            prefill_tokens=rollout.max_num_batched_tokens or _PREFILL_TOKENS[self.device.type],
+        )
+        try:
+            yield engine
+        finally:
+            engine.close()
+
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
+        """One turn for each prompt, and no tools."""
+        with self.sampling() as engine:
+            asyncio.run(sample_single_turns(engine, prompts, self._budget))
+        return prompts
+
+    def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self.learners["actor"].model.predict(rows, self._scoring_limit(self._config.rollout), "log_probs")
+
+    def compute_ref_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
+        if self._reference is None:
+            raise RuntimeError("this worker group was built without a reference model")
+        return self._reference.predict(rows, self._scoring_limit(self._config.ref), "log_probs")
+
+    def compute_values(self, rows: Sequence[Row]) -> list[Tensor]:
+        critic = self.learners["critic"]
+        return critic.model.predict(rows, critic.limit, "values")
+
+    def update(self, role: Role, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
+        return self.learners[role].update(rows, loss, lr)
+
+    def save_pretrained(self, role: Role, folder: Path) -> None:
+        self.learners[role].model.module.save_pretrained(folder)
+        self._tokenizer.save(folder)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {role: learner.state_dict() for role, learner in self.learners.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for role, learner in self.learners.items():
+            learner.load_state_dict(state[role])
+
+    def _learner(self, model: Policy | Critic, config: LearnerConfig, recompute: bool) -> Learner:
+        limit = self._limit(config.ppo_max_token_len_per_gpu, config.ppo_micro_batch_size, config.use_dynamic_bsz)
+        return Learner(model, config, limit, recompute)
+
+    def _scoring_limit(self, config: LogProbConfig) -> PassLimit:
+        dynamic = self._config.actor.use_dynamic_bsz
+        return self._limit(config.log_prob_max_token_len_per_gpu, config.log_prob_micro_batch_size, dynamic)
+
+    def _limit(self, tokens: int | None, rows: int | None, dynamic: bool) -> PassLimit:
+        return PassLimit(tokens or _PASS_TOKENS[self.device.type], None if dynamic else rows)
