@@ -30,6 +30,16 @@ class DataProto:
     def batch(self) -> "PaddedBatch":
         return PaddedBatch(self)
 
+    def split(self, size: int) -> list["DataProto"]:
+        """Parts of at most `size`, which hold these same trajectories and not copies."""
+        parts = [slice(start, start + size) for start in range(0, len(self), size)]
+        return [
+            DataProto(
+                self.trajectories[part], self.meta_info, {key: rows[part] for key, rows in self.per_token.items()}
+            )
+            for part in parts
+        ]
+
     def groups(self) -> list[list[Trajectory]]:
         groups: dict[int, list[Trajectory]] = {}
         for trajectory in self.trajectories:

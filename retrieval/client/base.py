@@ -13,8 +13,10 @@ _MAX_BATCH_QUERIES = 256  # small enough for a slow server to answer within the 
 _MAX_BATCHES_IN_FLIGHT = 2  # one is searched while the other travels; later calls pile up into full batches
 
 
-class RetrieverOutage(Exception):
+class RetrieverOutage(UserError):
     """The retriever failed. This is never reported as "no results", which the policy would learn from."""
+
+    exit_status = 1  # nothing was typed wrongly
 
 
 class SearchClient(ABC):

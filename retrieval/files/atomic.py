@@ -41,6 +41,15 @@ def atomic_directory(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def require_writable_folder(path: Path) -> None:
+    """Find out now, and not after the work, that results cannot go to `path`. Nothing is created."""
+    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if os.path.lexists(folder))
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file. Give the name of a folder to write.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"Cannot write in {existing}. Choose another place.")
+
+
 def _create_draft(target: Path, create: Callable[[Path], None]) -> Path:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:

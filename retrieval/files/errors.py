@@ -8,14 +8,16 @@ from contextlib import contextmanager
 class UserError(Exception):
     """Bad input. The message names the file, line or key at fault, and the remedy."""
 
+    exit_status = 2
+
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Turn a UserError into one line and exit status 2, and Ctrl-C into a quiet 130."""
+    """Turn a UserError into one line and its exit status, and Ctrl-C into a quiet 130."""
     try:
         yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        raise SystemExit(error.exit_status) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

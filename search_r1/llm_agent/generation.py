@@ -61,7 +61,7 @@ class LLMGenerationManager:
         return DataProto(trajectories, {"turn_settings": settings, "pad_token_id": self._tokenizer.pad_id})
 
     def run_llm_loop(
-        self, prompts: DataProto, on_group: Callable[[list[Trajectory]], None] = lambda group: None
+        self, prompts: DataProto, on_group: Callable[[list[Trajectory]], object] = lambda group: None
     ) -> DataProto:
         """Play every episode to its end; none waits for another. `on_group` is told of each group as it finishes."""
         settings = prompts.meta_info["turn_settings"]

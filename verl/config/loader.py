@@ -90,6 +90,8 @@ def _split_arguments(arguments: Sequence[str]) -> tuple[Path | None, list[str]]:
 
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
+    if override.startswith("-"):
+        raise UserError(f"unknown option {key}: see --help, and write settings as key=value")
     if not equals:
         raise UserError(f"cannot read the argument {override!r}: write settings as key=value")
     try:

@@ -12,14 +12,19 @@ from verl.utils.hub import locate_model
 
 FORMAT_VERSION = 1
 _FILE = "search_r1.json"
-_RECORDED = ("agent.", "retriever.", "max_turns", "data.max_", "actor_rollout_ref.rollout.max_model_len")
+_RECORDED = ("agent.", "do_search", "retriever.", "max_turns", "data.max_", "actor_rollout_ref.rollout.max_model_len")
 
 
 def agent_settings(config: Config, questions: Sequence[Question], length_scope: str) -> dict[str, Any]:
     settings = {key: value for key, value in flat_settings(config).items() if key.startswith(_RECORDED)}
     settings["data.length_scope"] = length_scope
-    if config.agent.prompt_template is None and questions:
-        settings |= _stored_prompt(questions[0], "agent.default_prompt" if config.do_search else "agent.direct_prompt")
+    if config.retriever.index:
+        settings["retriever.index"] = str(Path(config.retriever.index).expanduser().resolve())
+    prompt_key = "agent.default_prompt" if config.do_search else "agent.direct_prompt"
+    if config.agent.prompt_template is not None:
+        settings[prompt_key] = config.agent.prompt_template
+    elif questions:
+        settings |= _stored_prompt(questions[0], prompt_key)
     return settings
 
 

@@ -1,11 +1,12 @@
 """The files of a run, checkpoints aside: `config.yaml`, `metrics.jsonl` and `trajectories/`."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from retrieval.files import UserError, atomic_file, write_jsonl
+from retrieval.files import UserError, atomic_file, require_writable_folder, write_jsonl
 from verl.config import Config
 from verl.config.loader import to_yaml
 from verl.trajectory import Trajectory
@@ -19,8 +20,12 @@ class RunFolder:
     def __init__(self, config: Config) -> None:
         self._config = config
         self.path = Path(config.trainer.default_local_dir).expanduser()
+        require_writable_folder(self.path)
         self._metrics = self.path / "metrics.jsonl"
         self.latest_step = self._read_latest_step()
+        if config.trainer.val_only and (self.latest_step or self._metrics.exists()):
+            self.path = self._unused_subfolder("val_only")  # another model's scores stay out of this run's record
+            self._metrics, self.latest_step = self.path / "metrics.jsonl", 0
         if self.latest_step and config.trainer.resume_mode == "disable":
             raise UserError(
                 f"{self.path} already holds a run: set trainer.resume_mode=auto to continue it, "
@@ -62,6 +67,9 @@ class RunFolder:
         if kept := trajectories[: self._config.trainer.max_saved_trajectories]:
             file = self.path / "trajectories" / f"{split}_step_{step:06d}.jsonl"
             write_jsonl(file, (trajectory.to_json(step) for trajectory in kept))
+
+    def _unused_subfolder(self, name: str) -> Path:
+        return next(path for number in itertools.count(1) if not (path := self.path / f"{name}_{number}").exists())
 
     def _read_latest_step(self) -> int:
         file = self.path / _LATEST

@@ -16,8 +16,8 @@ class Tracker:
         if others := [name for name in loggers if name != "console"]:
             say(f"no effect (metrics go to the console and metrics.jsonl only): trainer.logger={others}")
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity.
-        self._folder.log_metrics(step, {name: value for name, value in metrics.items() if math.isfinite(value)})
+    def log(self, step: int, metrics: Mapping[str, float], stored: bool = True) -> None:
+        if stored:  # JSON has no NaN or infinity
+            self._folder.log_metrics(step, {name: value for name, value in metrics.items() if math.isfinite(value)})
         if self._to_console:
             tqdm.write(" - ".join([f"step:{step}", *(f"{name}:{value:.3f}" for name, value in metrics.items())]))

@@ -27,7 +27,7 @@ def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterat
     """Indices of rows, in sorted order so that rows with a common prefix stay together."""
     current: list[int] = []
     tokens = 0
-    for index in sorted(range(len(rows)), key=lambda index: rows[index]):
+    for index in sorted(range(len(rows)), key=lambda index: list(rows[index])):
         row = rows[index]
         added = len(row) - (_shared_length(rows[current[-1]], row) if current else 0)
         if current and (len(current) == limit.rows or (added and tokens + added > limit.tokens)):

@@ -44,11 +44,13 @@ class _AttendFromDescendants(torch.autograd.Function):
     """On a CPU the lower-right bias becomes a dense mask, so the work is turned round.
 
     A segment's keys are seen by its own tokens, causally, and by all of its descendants, which follow it: that is one
-    upper-left causal call. A token's partial results are merged by their log-sum-exps, as flash attention merges blocks.
+    upper-left causal call. A token's partial results are merged by their log-sum-exps, as in flash attention.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, segments: Sequence[Segment], scale: float
+    ) -> Tensor:
         output = torch.empty_like(query, dtype=torch.float32)
         log_sums = torch.empty(query.shape[:3])
         for start, end, reach, parent in segments:
@@ -73,7 +75,10 @@ class _AttendFromDescendants(torch.autograd.Function):
         grad_query = torch.zeros_like(query, dtype=torch.float32)
         grad_key, grad_value = torch.empty_like(key), torch.empty_like(value)
         for start, end, reach, _ in ctx.segments:
-            readers, own = (slice(None), slice(None), slice(start, reach)), (slice(None), slice(None), slice(start, end))
+            readers, own = (
+                (slice(None), slice(None), slice(start, reach)),
+                (slice(None), slice(None), slice(start, end)),
+            )
             grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 grad_outputs[0][readers],
                 query[readers],

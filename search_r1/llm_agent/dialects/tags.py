@@ -1,12 +1,12 @@
 """Search-R1's tags: the policy writes <search> and <answer>, and passages come back in <information>."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from retrieval.passage import Hit
 from verl.config.schema import AgentConfig
-from verl.trajectory import Call, Message, Question, Turn
+from verl.trajectory import Call, Question, Turn
+from verl.utils.prompts import prompt_messages
 from verl.utils.tokenizer import Tokenizer
 
 Mode = Literal["search", "rag", "direct"]
@@ -14,7 +14,6 @@ Mode = Literal["search", "rag", "direct"]
 SEARCH = "search"
 _OPEN, _CLOSE = "\n\n<information>", "</information>\n\n"
 _MAX_TOKEN_CHARACTERS = 32
-_PLACEHOLDER = re.compile(r"\{(question|context|think)\}")
 
 
 class Observation(NamedTuple):
@@ -79,13 +78,6 @@ class TagDialect:
         return f"<{tag}> {thought} </{tag}>\n" if thought else ""
 
 
-def prompt_messages(config: AgentConfig, template: str, question: str, context: str = "") -> list[Message]:
-    values = {"question": question, "context": context, "think": config.reasoning_tag}
-    # One pass, so that braces in a question or a passage stay as they are.
-    user = {"role": "user", "content": _PLACEHOLDER.sub(lambda match: values[match[1]], template)}
-    return [user] if config.system_prompt is None else [{"role": "system", "content": config.system_prompt}, user]
-
-
 def passage_lines(passages: Sequence[Hit]) -> list[str]:
     return [f"Doc {number}(Title: {hit.title}) {hit.text}" for number, hit in enumerate(passages, start=1)]
 
@@ -97,7 +89,7 @@ def _first_pair(text: str, tag: str) -> tuple[int, str, str] | None:
 
 
 def _largest(fits: Callable[[int], bool], below: int) -> int:
-    """Bisect for a length that fits. Token counts are not quite monotonic, so only a tested length (or 0) is returned."""
+    """Bisect for a length that fits. Token counts are not quite monotonic, so the result is a tested one, or 0."""
     best = 0
     while below - best > 1:
         middle = (best + below) // 2

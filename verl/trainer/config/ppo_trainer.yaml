@@ -127,7 +127,7 @@ trainer:
   n_gpus_per_node: 1
   nnodes: 1
   total_epochs: 15
-  total_training_steps: null           # null: batches x epochs
+  total_training_steps: null           # the run ends here, or after total_epochs if that is sooner
   critic_warmup: 0                     # the first step at which the actor is updated
   val_before_train: true
   val_only: false

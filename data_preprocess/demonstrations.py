@@ -1,0 +1,88 @@
+"""Demonstrations for the warm start: a scripted policy plays the real episode loop against the real retriever."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from retrieval.client import SearchClient
+from retrieval.files import UserError
+from search_r1.llm_agent.builder import Agent
+from search_r1.llm_agent.generation import LLMGenerationManager
+from verl.engine import GREEDY, Engine, Request
+from verl.trajectory import Question, Trajectory
+from verl.utils.console import say
+from verl.utils.reward_score.qa_em import normalize_answer
+from verl.workers.rollout.scripted import ScriptedEngine
+
+Script = Callable[[Trajectory], str]  # an episode so far -> the text of its next turn
+
+_BATCH = 256
+
+
+def collect_demonstrations(
+    agent: Agent, client: SearchClient | None, questions: Sequence[Question], count: int
+) -> list[Trajectory]:
+    """Search for the question (or for each of `metadata.search_queries`), then give a gold answer.
+
+    Only episodes whose passages show that answer are kept: the rest would teach the model to make answers up.
+    """
+    dialect = agent.manager.dialect
+
+    def script(trajectory: Trajectory) -> str:
+        queries, turn = _queries(trajectory.question), len(trajectory.turns)
+        if turn < len(queries):
+            return dialect.write_search("I need one more fact." if turn else "I should look this up.", queries[turn])
+        return dialect.write_answer("The passage has the answer.", _shown_answer(trajectory) or "")
+
+    kept: list[Trajectory] = []
+    for start in range(0, len(questions), _BATCH):
+        played = play_script(agent, client, questions[start : start + _BATCH], script)
+        kept += [trajectory for trajectory in played if trajectory.answer]
+        if len(kept) >= count:
+            break
+    if not kept:
+        raise UserError(
+            "no search showed a training question's gold answer, so there is nothing to demonstrate: check that the "
+            "index covers these questions, or raise retriever.topk, data.max_obs_length or data.max_response_length"
+        )
+    if len(kept) < count:
+        say(f"a search shows the answer to {len(kept)} of {len(questions)} questions; the warm start uses those")
+    for group, trajectory in enumerate(kept):
+        trajectory.group = group
+    return kept[:count]
+
+
+def play_script(
+    agent: Agent, client: SearchClient | None, questions: Sequence[Question], script: Script
+) -> list[Trajectory]:
+    prompts = agent.manager.make_prompts(questions, GREEDY, seed=0)
+    episodes: dict[Hashable, Trajectory] = {(each.group, each.sample): each for each in prompts.trajectories}
+
+    def next_turn(request: Request) -> list[int]:
+        return agent.tokenizer.encode(script(episodes[request.episode]))
+
+    owner = _ScriptOwner(ScriptedEngine(next_turn, agent.tokenizer))
+    return LLMGenerationManager(agent.tokenizer, owner, agent.manager.config, client).run_llm_loop(prompts).trajectories
+
+
+@dataclass(frozen=True)
+class _ScriptOwner:
+    engine: Engine
+
+    def sampling(self) -> AbstractContextManager[Engine]:
+        return nullcontext(self.engine)
+
+
+def _queries(question: Question) -> list[str]:
+    metadata = question.extra_info.get("metadata")
+    queries = metadata.get("search_queries") if isinstance(metadata, dict) else None
+    return [str(query) for query in queries] if isinstance(queries, list) and queries else [question.text]
+
+
+def _shown_answer(trajectory: Trajectory) -> str | None:
+    shown = f" {normalize_answer(' '.join(call.shown.replace('<', ' <') for call in trajectory.executed_calls))} "
+    for gold in trajectory.question.golden_answers:
+        # Whole words only, except in scripts that are written without spaces.
+        if (f" {normalize_answer(gold)} " if gold.isascii() else normalize_answer(gold)) in shown:
+            return gold
+    return None

@@ -1,0 +1,83 @@
+"""Scoring a model on questions, through the same episode loop that trains it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from retrieval.files import write_json, write_jsonl
+from search_r1.llm_agent.builder import build_agent
+from search_r1.llm_agent.dialects.tags import Mode
+from search_r1.llm_agent.generation import LLMGenerationManager
+from verl.config import Config
+from verl.engine import GREEDY, Sampling, derive_seed
+from verl.trajectory import Question, Trajectory
+from verl.utils.agent_settings import agent_settings
+from verl.utils.console import OverflowWarner, progress_bar
+from verl.utils.preflight import RunInputs
+from verl.utils.reward_manager import RewardManager
+from verl.utils.reward_score.qa_em import exact_match, f1_score
+
+FORMAT_VERSION = 1
+
+
+def evaluate(inputs: RunInputs, mode: Mode, out: Path) -> dict[str, Any]:
+    """Write `trajectories.jsonl` and `summary.json` into `out`, and return the summary."""
+    config = inputs.config
+    is_own_mode = mode == ("search" if config.do_search else "direct")
+    agent = build_agent(inputs, baseline=None if is_own_mode else mode)
+    trajectories = run_episodes(agent.manager, agent.val_questions, config, f"Evaluating ({mode})")
+    RewardManager()(trajectories)
+    OverflowWarner()(trajectories)
+    settings = {
+        "model": config.actor_rollout_ref.model.path,
+        "data": list(config.data.val_files),
+        "count": len(trajectories),
+        "mode": mode,
+        "decoding": asdict(_sampling(config)),
+        "dtype": str(agent.workers.dtype).removeprefix("torch."),
+        "seed": config.trainer.seed,
+        **agent_settings(config, agent.val_questions if is_own_mode else (), agent.budget.scope),
+    }
+    summary = {
+        "format_version": FORMAT_VERSION,
+        **_scores(trajectories),
+        "by_source": {source: _scores(members) for source, members in by_source(trajectories).items()},
+        "settings": settings,
+    }
+    write_jsonl(out / "trajectories.jsonl", (trajectory.to_json() for trajectory in trajectories))
+    write_json(out / "summary.json", summary)
+    return summary
+
+
+def run_episodes(
+    manager: LLMGenerationManager, questions: Sequence[Question], config: Config, label: str
+) -> list[Trajectory]:
+    """One episode a question. Seeds follow the question's place, so the batch size changes nothing."""
+    prompts = manager.make_prompts(questions, _sampling(config), derive_seed(config.trainer.seed, "validation"))
+    with progress_bar(label, len(questions), "question") as bar:
+        for batch in prompts.split(config.data.val_batch_size or len(prompts)):
+            manager.run_llm_loop(batch, on_group=lambda group: bar.update(len(group)))
+    return prompts.trajectories
+
+
+def by_source(trajectories: Sequence[Trajectory]) -> dict[str, list[Trajectory]]:
+    sources: dict[str, list[Trajectory]] = {}
+    for trajectory in trajectories:
+        sources.setdefault(trajectory.question.data_source, []).append(trajectory)
+    return dict(sorted(sources.items()))
+
+
+def _sampling(config: Config) -> Sampling:
+    options = config.actor_rollout_ref.rollout.val_kwargs
+    return Sampling(options.temperature, options.top_p, options.top_k) if options.do_sample else GREEDY
+
+
+def _scores(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    return {
+        "count": len(trajectories),
+        "em": fmean(exact_match(each.answer, each.question.golden_answers) for each in trajectories),
+        "f1": fmean(f1_score(each.answer, each.question.golden_answers) for each in trajectories),
+        "searches": fmean(len(each.executed_calls) for each in trajectories),
+    }

@@ -1,0 +1,1 @@
+"""The `search-r1` command."""

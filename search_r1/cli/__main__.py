@@ -1,0 +1,3 @@
+from search_r1.cli.main import main
+
+main()

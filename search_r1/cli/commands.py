@@ -1,0 +1,92 @@
+"""One function for each command. Each checks its inputs before it imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from retrieval.files import UserError, require_writable_folder
+from verl.config import load_config
+from verl.trainer import main_ppo
+from verl.utils.agent_settings import read_agent_settings
+from verl.utils.console import say
+from verl.utils.preflight import check_inputs
+
+if TYPE_CHECKING:
+    from search_r1.llm_agent.dialects.tags import Mode
+
+MODEL_KEY = "actor_rollout_ref.model.path"
+
+
+def prepare(files: Sequence[str], out: Path, split: str = "train", settings: Sequence[str] = ()) -> None:
+    from data_preprocess import prepare
+
+    typed = [item for item in files if "=" in item and not Path(item).exists()]
+    paths = [Path(item).expanduser() for item in files if item not in typed]
+    if not paths:
+        raise UserError("there is no question file: name one before the settings")
+    counts = prepare.prepare(paths, out, load_config([*typed, *settings], report=say).agent, split)
+    print(f"{out}: {counts.total()} questions ({', '.join(f'{name} {count}' for name, count in counts.items())})")
+
+
+def index(corpus: Path, out: Path, method: str = "bm25") -> None:
+    from retrieval.index import build_index
+
+    build_index(corpus, out, method)
+
+
+def serve(index: Path, host: str, port: int, topk: int) -> None:
+    from retrieval import server
+
+    server.serve(index, host, port, topk)
+
+
+def train(settings: Sequence[str]) -> None:
+    main_ppo.train(load_config(settings, report=say))
+
+
+def warm_start(
+    model: str, questions: Path, out: Path, index: Path | None, url: str | None = None, settings: Sequence[str] = ()
+) -> None:
+    fixed = {MODEL_KEY: model, "data.train_files": [questions], "do_search": True, **_retriever(index, url)}
+    config = load_config(settings, defaults=read_agent_settings(model), fixed=fixed, report=say)
+    if out.is_dir() and os.listdir(out):
+        raise UserError(f"{out} is not empty: choose a new --out, or delete it")
+    inputs = check_inputs(config, train=True, validate=False, search=True)
+
+    from verl.trainer import main_sft
+
+    main_sft.warm_start(inputs, out)
+    say(f"the warm-started model is in {out}")
+
+
+def evaluate(
+    model: str,
+    questions: Path,
+    out: Path,
+    index: Path | None = None,
+    url: str | None = None,
+    mode: "Mode | None" = None,
+    limit: int | None = None,
+    settings: Sequence[str] = (),
+) -> None:
+    if limit is not None and limit < 1:
+        raise UserError(f"--limit is {limit}: ask for at least 1 question")
+    fixed = {MODEL_KEY: model, "data.val_files": [questions], **_retriever(index, url)}
+    fixed |= ({"data.val_data_num": limit} if limit else {}) | ({"do_search": True} if mode == "search" else {})
+    config = load_config(settings, defaults=read_agent_settings(model), fixed=fixed, report=say)
+    mode = mode or ("search" if config.do_search else "direct")
+    inputs = check_inputs(config, train=False, validate=True, search=mode != "direct")
+    require_writable_folder(out)
+
+    from search_r1.analysis import evaluation
+
+    summary = evaluation.evaluate(inputs, mode, out)
+    for name, scores in [*summary["by_source"].items(), ("all", summary)]:
+        print(f"{name}: exact match {scores['em']:.3f}, F1 {scores['f1']:.3f}, {scores['count']} questions")
+
+
+def _retriever(index: Path | None, url: str | None) -> Mapping[str, Any]:
+    if url:
+        return {"retriever.url": url, "retriever.index": None}
+    return {"retriever.index": index} if index else {}

@@ -1,0 +1,101 @@
+"""The arguments of `search-r1`. Nothing heavy is imported before a command is chosen."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from retrieval.files import exit_on_user_error
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    parsed, settings = parser.parse_known_args(sys.argv[1:] if arguments is None else arguments)
+    options = vars(parsed)
+    module, _, function = options.pop("function").partition(":")
+    if options.pop("takes_settings"):
+        options["settings"] = settings
+    elif settings:
+        parser.error(f"unrecognized arguments: {' '.join(settings)}")
+    with exit_on_user_error():
+        getattr(importlib.import_module(module), function)(**options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="search-r1", description="Teach a language model when to search, what to search for and when to answer."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, function: str, summary: str, example: str, settings: bool = True) -> argparse.ArgumentParser:
+        more = "Further key=value arguments are settings: see verl/trainer/config/ppo_trainer.yaml.\n\n" * settings
+        added = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"{more}example:\n  search-r1 {name} {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        added.set_defaults(function=f"search_r1.cli.{function}", takes_settings=settings)
+        return added
+
+    added = command(
+        "quickstart", "quickstart:quickstart", "index, warm start, RL and evaluation in one go", "--out runs/first"
+    )
+    added.add_argument("--out", type=_path, required=True, help="a folder for everything; run again to continue")
+    added.add_argument("--corpus", type=_path, help="your passages (default: a built-in invented encyclopedia)")
+    added.add_argument("--questions", type=_path, help="your training questions")
+    added.add_argument("--val-questions", type=_path, help="your validation questions")
+    added.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+
+    added = command(
+        "prepare", "commands:prepare", "turn question files into Search-R1's parquet", "nq.jsonl --out train.parquet"
+    )
+    added.add_argument("files", nargs="+", metavar="FILE", help="rows with question and golden_answers")
+    added.add_argument("--out", type=_path, required=True, help="the parquet file to write")
+    added.add_argument("--split", default="train", help="recorded in extra_info (default: %(default)s)")
+
+    added = command("index", "commands:index", "build a search index", "corpus.jsonl --out my_index", settings=False)
+    added.add_argument("corpus", type=_path, help="rows with id and contents, or title and text")
+    added.add_argument("--out", type=_path, required=True, help="the index folder to write")
+    added.add_argument("--method", choices=["bm25"], default="bm25")
+
+    added = command(
+        "serve", "commands:serve", "answer POST /retrieve from an index", "--index my_index", settings=False
+    )
+    added.add_argument("--index", type=_path, required=True)
+    added.add_argument("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
+    added.add_argument("--port", type=int, default=8000, help="default: %(default)s")
+    added.add_argument("--topk", type=int, default=3, help="for requests that give none (default: %(default)s)")
+
+    example = f"--model {DEFAULT_MODEL} --questions train.parquet --index my_index --out warm"
+    added = command("warm-start", "commands:warm_start", "teach a model the tags by supervised steps", example)
+    _add_agent_arguments(added, "the model folder to write")
+
+    command(
+        "train", "commands:train", "train with PPO or GRPO", "data.train_files=train.parquet retriever.index=my_index"
+    )
+
+    example = "--model warm --questions val.jsonl --index my_index --out scores"
+    added = command("eval", "commands:evaluate", "score a model on questions", example)
+    _add_agent_arguments(added, "a folder for summary.json and trajectories.jsonl")
+    added.add_argument("--mode", choices=["search", "rag", "direct"], help="default: as the model was trained")
+    added.add_argument("--limit", type=int, help="score a seeded sample of this many questions")
+    return parser
+
+
+def _add_agent_arguments(parser: argparse.ArgumentParser, out_help: str) -> None:
+    parser.add_argument("--model", required=True, help="a hub name, a model folder or a global_step_N folder")
+    parser.add_argument("--questions", type=_path, required=True, help="a parquet or JSONL file")
+    retriever = parser.add_mutually_exclusive_group()
+    retriever.add_argument("--index", type=_path, help="an index folder")
+    retriever.add_argument("--url", help="a retriever's /retrieve route")
+    parser.add_argument("--out", type=_path, required=True, help=out_help)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

@@ -1,0 +1,110 @@
+"""From passages and questions to a trained agent, by calling the other commands. A finished stage is not run again."""
+
+import hashlib
+import json
+import shutil
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from data_preprocess.encyclopedia import ExampleFiles, write_encyclopedia
+from retrieval.corpus import read_corpus
+from retrieval.files import UserError, atomic_directory, read_versioned_json, require_writable_folder, write_json
+from search_r1.cli import commands
+from search_r1.cli.quickstart_summary import print_summary
+from verl.config import Config, load_config, resolve_budget
+from verl.config.loader import flat_settings
+from verl.trainer import main_ppo
+from verl.utils.console import say
+from verl.utils.dataset import load_questions
+from verl.utils.hub import locate_model
+from verl.utils.run_folder import RunFolder
+
+FORMAT_VERSION = 1
+
+# GRPO with no KL or entropy term, so that only groups with mixed rewards cost a backward pass.
+_RECIPE = """
+max_turns=2 retriever.topk=1 data.max_obs_length=220 data.max_response_length=96 data.max_prompt_length=1024
+data.train_batch_size=8 data.val_data_num=150 algorithm.adv_estimator=grpo algorithm.kl_ctrl.kl_coef=0
+actor_rollout_ref.rollout.n_agent=5 actor_rollout_ref.rollout.top_p=1 actor_rollout_ref.actor.entropy_coeff=0
+trainer.val_before_train=false trainer.logger=[]
+"""
+_ON_THE_ENCYCLOPEDIA = (
+    "warm_start.demonstrations=96 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=1e-5"
+)
+_ON_REAL_TEXT = "warm_start.demonstrations=384 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=3e-6"
+_EPISODE_TOKENS = {"encyclopedia": 150, "real text": 240}  # typical, after the instructions
+
+
+def quickstart(
+    out: Path,
+    corpus: Path | None,
+    questions: Path | None,
+    val_questions: Path | None,
+    model: str,
+    settings: Sequence[str],
+) -> None:
+    given = [file for file in (corpus, questions, val_questions) if file]
+    if len(given) not in (0, 3):
+        raise UserError("give --corpus, --questions and --val-questions together, or none for the built-in data")
+    settings = [*_RECIPE.split(), *(_ON_REAL_TEXT if given else _ON_THE_ENCYCLOPEDIA).split(), *settings]
+    config = load_config(settings, fixed={commands.MODEL_KEY: model})
+    resolve_budget(config)
+    locate_model(model)
+    require_writable_folder(out)
+    if given:
+        next(read_corpus(given[0]))
+        load_questions(given[1:], config.data.prompt_key)
+    record = _check_folder(out, config, given)
+
+    from search_r1.cli.time_estimate import estimate_minutes
+
+    minutes = estimate_minutes(config, _EPISODE_TOKENS["real text" if given else "encyclopedia"])
+    say(f"This should take about {minutes} minutes here, downloads aside. If you stop it, the same command goes on.")
+    write_json(out / "quickstart.json", record)
+    files = ExampleFiles(*given) if given else write_encyclopedia(out / "data")
+    with redirect_stdout(sys.stderr):  # the stages' own results are progress here
+        _run_stages(out, files, model, settings)
+    print_summary(out, out / "data" / "val.parquet")
+
+
+def _run_stages(out: Path, files: ExampleFiles, model: str, settings: Sequence[str]) -> None:
+    index, train, val = out / "index", out / "data" / "train.parquet", out / "data" / "val.parquet"
+    warm, final = out / "warm_start", out / "model"
+    commands.index(files.corpus, index)
+    commands.prepare([str(files.train)], train, "train", settings)
+    commands.prepare([str(files.val)], val, "test", settings)
+    if not warm.exists():
+        commands.warm_start(model, train, warm, index, settings=settings)
+    if not (out / "eval" / "warm_start" / "summary.json").exists():
+        commands.evaluate(str(warm), val, out / "eval" / "warm_start", index, settings=settings)
+    if not final.exists():
+        paths = {"data.train_files": [train], "retriever.index": index, "trainer.default_local_dir": out / "run"}
+        config = load_config(settings, fixed={commands.MODEL_KEY: warm, **paths})
+        main_ppo.train(config)
+        run = RunFolder(config)
+        with atomic_directory(final) as draft:
+            shutil.copytree(run.checkpoint(run.latest_step) / "actor", draft, dirs_exist_ok=True)
+    if not (out / "eval" / "rl" / "summary.json").exists():
+        commands.evaluate(str(final), val, out / "eval" / "rl", index, settings=settings)
+    if not (out / "eval" / "direct" / "summary.json").exists():
+        commands.evaluate(str(final), val, out / "eval" / "direct", mode="direct", settings=settings)
+
+
+def _check_folder(out: Path, config: Config, files: Sequence[Path]) -> dict[str, object]:
+    """What this quick start is made from. A folder made from anything else is refused, since its stages are reused."""
+    made_from = json.loads(json.dumps(flat_settings(config)))
+    made_from["the data"] = [_sha256(file) for file in files]
+    if (out / "quickstart.json").exists():
+        before = read_versioned_json(out / "quickstart.json", FORMAT_VERSION)["made_from"]
+        if changed := [key for key in before if before[key] != made_from.get(key, before[key])]:
+            raise UserError(f"{out} holds a quick start that differs in {changed[0]}: choose another --out")
+    elif taken := [name for name in ("index", "run", "model", "warm_start", "eval", "data") if (out / name).exists()]:
+        raise UserError(f"{out} already holds {taken[0]}/, which the quick start would write: choose another --out")
+    return {"format_version": FORMAT_VERSION, "made_from": made_from}
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -1,0 +1,106 @@
+"""The arithmetic of PPO and GRPO. Every tensor here has one value for each policy token, and none for any other."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from verl.config.schema import KLControlConfig, KLEstimator, OptimConfig
+
+# Clamped before the exponential: an infinity behind a later clamp would still give a NaN gradient.
+_MAX_LOG_RATIO = 20.0
+_MAX_KL = 10.0
+
+
+def compute_gae_advantage_return(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+    """For one trajectory. An observation is part of the environment's step, so it adds no discount."""
+    advantages, advantage, next_value = [], 0.0, 0.0
+    for reward, value in zip(rewards.tolist()[::-1], values.tolist()[::-1], strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    result = torch.tensor(advantages[::-1])
+    return result, result + values
+
+
+def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
+    """To mean 0 and variance 1 over all tokens of a batch."""
+    flat = torch.cat(list(advantages)).double()
+    variance = flat.var() if len(flat) > 1 else flat.new_zeros(())
+    whitened = (flat - flat.mean()) / (variance + 1e-8).sqrt()
+    return list(whitened.float().split([len(row) for row in advantages]))
+
+
+def compute_grpo_outcome_advantage(scores: Sequence[float], groups: Sequence[Hashable]) -> list[float]:
+    """Each score against its own group's. A group of one has nothing to compare with, and keeps its score."""
+    members: dict[Hashable, list[float]] = {}
+    for score, group in zip(scores, groups, strict=True):
+        members.setdefault(group, []).append(score)
+
+    def advantage(score: float, peers: list[float]) -> float:
+        if len(peers) == 1:
+            return score
+        if min(peers) == max(peers):
+            return 0.0  # exactly: the mean's rounding error, divided by 1e-6, would be a signal
+        mean = sum(peers) / len(peers)
+        deviation: float = (sum((peer - mean) ** 2 for peer in peers) / (len(peers) - 1)) ** 0.5
+        return (score - mean) / (deviation + 1e-6)
+
+    return [advantage(score, members[group]) for score, group in zip(scores, groups, strict=True)]
+
+
+def kl_penalty(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator) -> Tensor:
+    difference = log_probs - ref_log_probs
+    if estimator == "kl":
+        return difference
+    if estimator == "abs":
+        return difference.abs()
+    if estimator == "mse":
+        return difference.square() / 2
+    difference = difference.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (torch.expm1(-difference) + difference).clamp(max=_MAX_KL)
+
+
+def compute_policy_loss(
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_ratio: float
+) -> tuple[Tensor, Tensor]:
+    """The clipped surrogate of each token, and whether the clip applied."""
+    ratio = (log_probs - old_log_probs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_ratio, 1 + clip_ratio)
+    return torch.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def compute_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_range: float) -> tuple[Tensor, Tensor]:
+    """Half the larger of the clipped and unclipped squared errors, and whether the clip applied."""
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - clip_range, old_values + clip_range) - returns).square()
+    return torch.where(clipped > plain, clipped, plain) / 2, clipped > plain
+
+
+def learning_rate(optim: OptimConfig, step: int, total_steps: int) -> float:
+    """A linear ramp, then flat. Steps count from 1, so none is wasted at rate 0."""
+    warmup_steps = int(optim.lr_warmup_steps_ratio * total_steps)
+    return optim.lr * min(1.0, step / warmup_steps) if warmup_steps else optim.lr
+
+
+class KLController:
+    """The weight of the KL term in the reward: fixed, or steered towards a target (Ziegler et al. 2019)."""
+
+    def __init__(self, config: KLControlConfig) -> None:
+        self._config = config
+        self._multiplier = 1.0  # kept apart from kl_coef, so that a resumed run obeys a changed one
+
+    @property
+    def value(self) -> float:
+        return self._config.kl_coef * (self._multiplier if self._config.type == "adaptive" else 1.0)
+
+    def update(self, kl: float, trajectories: int) -> None:
+        if self._config.type == "adaptive":
+            error = min(max(kl / self._config.target_kl - 1, -0.2), 0.2)
+            self._multiplier *= 1 + error * min(trajectories / self._config.horizon, 1.0)
+
+    def state_dict(self) -> dict[str, float]:
+        return {"multiplier": self._multiplier}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self._multiplier = state["multiplier"]

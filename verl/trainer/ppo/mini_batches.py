@@ -1,0 +1,40 @@
+"""The driver's part of an update: which rows make an optimizer step, and what each of their tokens weighs."""
+
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from verl.engine import derive_seed
+from verl.protocol import DataProto
+from verl.workers.token_models import Row
+
+
+def rows_of(data: DataProto) -> list[Row]:
+    return [Row(trajectory.ids, trajectory.policy_positions) for trajectory in data.trajectories]
+
+
+def mini_batches(data: DataProto, keys: Sequence[str], size: int, epochs: int, seed: int) -> Iterator[list[Row]]:
+    """Rows that carry `data.per_token[key]` for each key, and `weights` that make a sum the mean over tokens.
+
+    Groups are shuffled whole, so that rows with a common prefix meet in one pass. A remainder is a mini-batch too.
+    """
+    rows = rows_of(data)
+    groups: dict[int, list[int]] = {}
+    for index, trajectory in enumerate(data.trajectories):
+        groups.setdefault(trajectory.group, []).append(index)
+    for epoch in range(epochs):
+        shuffled = random.Random(derive_seed(seed, "mini-batches", epoch)).sample(list(groups.values()), len(groups))
+        order = [index for group in shuffled for index in group]
+        for start in range(0, len(order), size):
+            members = order[start : start + size]
+            weight = 1 / sum(len(rows[index].policy_positions) for index in members)
+            yield [
+                Row(
+                    rows[index].ids,
+                    rows[index].policy_positions,
+                    {key: data.per_token[key][index] for key in keys}
+                    | {"weights": torch.full((len(rows[index].policy_positions),), weight)},
+                )
+                for index in members
+            ]

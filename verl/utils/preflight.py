@@ -1,0 +1,54 @@
+"""Every check that needs no model. Nothing here imports torch, so a mistake is reported within seconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from retrieval.client import SearchClient, connect
+from retrieval.files import UserError
+from verl.config import Config, resolve_budget
+from verl.trajectory import Question
+from verl.utils.dataset import load_questions, sample_questions
+from verl.utils.hub import locate_model
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    config: Config
+    train_questions: Sequence[Question]
+    val_questions: Sequence[Question]
+    client: SearchClient | None
+
+
+def check_inputs(config: Config, *, train: bool, validate: bool, search: bool) -> RunInputs:
+    """Read the splits that are asked for, and reach the retriever if there is a `search`."""
+    data, trainer = config.data, config.trainer
+    for key, count in (("trainer.nnodes", trainer.nnodes), ("trainer.n_gpus_per_node", trainer.n_gpus_per_node)):
+        if count > 1:
+            raise UserError(f"{key}={count}, but a run uses one device: set {key}=1")
+    resolve_budget(config)
+    locate_model(config.actor_rollout_ref.model.path)
+    splits = {"data.train_files": data.train_files} if train else {}
+    splits |= {"data.val_files": data.val_files} if validate else {}
+    for key, files in splits.items():
+        if not files:
+            raise UserError(f"there are no questions: set {key} to a parquet or JSONL file")
+        for file in files:
+            if not Path(file).expanduser().exists():
+                raise UserError(f"the question file {file} does not exist: check the path ({key})")
+    client = _reach_retriever(config) if search else None
+
+    def read(key: str, count: int | None) -> list[Question]:
+        return sample_questions(load_questions(splits.get(key, ()), data.prompt_key), count, trainer.seed)
+
+    return RunInputs(
+        config, read("data.train_files", data.train_data_num), read("data.val_files", data.val_data_num), client
+    )
+
+
+def _reach_retriever(config: Config) -> SearchClient:
+    retriever = config.retriever
+    index = Path(retriever.index).expanduser() if retriever.index else None
+    client = connect(url=retriever.url, index=index, timeout=retriever.timeout, retries=retriever.retries)
+    client.check()
+    return client
