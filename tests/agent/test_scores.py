@@ -1,0 +1,40 @@
+import pytest
+
+from verl.trajectory import Question, Trajectory, Turn
+from verl.utils.reward_manager import RewardManager
+from verl.utils.reward_score.qa_em import exact_match, f1_score, normalize_answer
+
+
+@pytest.mark.parametrize(
+    ("text", "normalized"),
+    [("U.S.A.", "usa"), ("twenty-one", "twentyone"), ("1914–18", "1914–18"), (" The  Hague, a city", "hague city")],
+)
+def test_normalisation_is_that_of_published_scores(text, normalized):
+    assert normalize_answer(text) == normalized
+
+
+@pytest.mark.parametrize("gold", ["The The", "A", "!!!"])
+def test_a_gold_answer_that_normalises_to_nothing(gold):
+    for score in (exact_match, f1_score):
+        assert [score(answer, [gold]) for answer in (None, "", "an", "?", "Queen", gold)] == [0, 0, 0, 0, 0, 1]
+
+
+def test_metrics_do_not_assume_english():
+    assert f1_score("北京市", ["北京"]) == pytest.approx(0.8)
+    assert exact_match("北京。", ["北京"]) == 1
+    assert exact_match("北京市", ["北京"]) == 0
+
+
+def test_f1_takes_the_closest_gold_answer():
+    assert f1_score("New York City", ["Boston", "new york"]) == pytest.approx(0.8)
+
+
+def test_an_unknown_source_is_scored_by_exact_match_and_says_so_once(capsys):
+    trajectories = [
+        Trajectory(Question("q", "?", ("Paris",), source), 0, turns=[Turn("", answer=answer)])
+        for source, answer in [("mine", "paris"), ("mine", "Rome"), ("nq", "Paris"), ("searchR1_nq", "Paris")]
+    ]
+    RewardManager()(trajectories)
+    assert [trajectory.reward for trajectory in trajectories] == [1, 0, 1, 1]
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'mine'" in line

@@ -1,0 +1,141 @@
+import json
+import os
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from data_preprocess.demonstrations import collect_demonstrations
+from data_preprocess.encyclopedia import write_encyclopedia
+from retrieval.index import build_index
+from search_r1.cli.main import main
+from search_r1.llm_agent.builder import build_agent
+from verl.utils.preflight import check_inputs
+
+from support.colour_task import RECIPES
+from support.runs import A, configure, read_rows
+
+ROOT = Path(__file__).parents[2]
+FLOAT32 = f"{A}.model.dtype=float32"
+
+
+def search_r1(*arguments):
+    main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def checkpoint(colour_task, warm_model, tmp_path_factory):
+    validation = [
+        f"data.val_files={colour_task.held_out}",
+        "data.val_data_num=30",
+        f"{A}.rollout.val_kwargs.do_sample=false",
+    ]
+    return colour_task.reinforce(
+        warm_model, "grpo", 0, tmp_path_factory.mktemp("run"), "trainer.total_training_steps=8", *validation
+    )
+
+
+def test_eval_takes_its_settings_from_the_checkpoint_and_repeats_validation(checkpoint, colour_task, tmp_path):
+    search_r1(
+        "eval", "--model", checkpoint, "--questions", colour_task.held_out, "--limit", 30, "--out", tmp_path, FLOAT32
+    )
+    validated = read_rows(checkpoint.parent / "trajectories" / "val_step_000008.jsonl")
+    evaluated = read_rows(tmp_path / "trajectories.jsonl")
+    assert [row | {"step": None} for row in validated] == evaluated[: len(validated)]
+    assert any(turn["calls"] for row in validated for turn in row["turns"])
+
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["em"] == summary["by_source"]["nq"]["em"] == sum(row["reward"] for row in evaluated) / 30
+    traced = {
+        "model": str(checkpoint),
+        "data": [str(colour_task.held_out)],
+        "retriever.index": str(colour_task.index),
+        "retriever.topk": 1,
+        "max_turns": 2,
+        "agent.prompt_template": "{question}",
+        "decoding": {"temperature": 0, "top_p": 1, "top_k": -1},
+        "count": 30,
+    }
+    assert {key: summary["settings"][key] for key in traced} == traced
+
+
+@pytest.mark.parametrize("mode", ["rag", "direct"])
+def test_a_baseline_never_searches_and_only_rag_sees_passages(checkpoint, colour_task, tmp_path, mode):
+    arguments = ["--model", checkpoint, "--questions", colour_task.held_out, "--limit", 5, "--mode", mode]
+    prompts = ["agent.direct_prompt={question}", "agent.rag_prompt={question}{context}"]
+    search_r1("eval", *arguments, "--out", tmp_path, *prompts)
+    for row in read_rows(tmp_path / "trajectories.jsonl"):
+        assert not any(call["executed"] for turn in row["turns"] for call in turn["calls"])
+        assert row["golden_answers"][0] in row["context"]["shown"] if mode == "rag" else row["context"] is None
+        assert (row["tokens"]["prompt"] > 20) == (mode == "rag")
+
+
+def test_the_encyclopedia_asks_about_unseen_entities_and_its_searches_find_the_answers(tiny_model, tmp_path):
+    files = write_encyclopedia(tmp_path)
+    train, val = read_rows(files.train), read_rows(files.val)
+    assert len(val) >= 60 and 3 * sum(len(row["metadata"]["search_queries"]) == 2 for row in val) == len(val)
+    training_text = files.train.read_text().lower()
+    assert not any(name.lower() in training_text for row in val for name in row["metadata"]["search_queries"])
+
+    build_index(files.corpus, tmp_path / "index")
+    config = configure(
+        tiny_model, f"data.train_files={files.train}", f"retriever.index={tmp_path / 'index'}", "retriever.topk=1"
+    )
+    inputs = check_inputs(config, train=True, validate=False, search=True)
+    demonstrations = collect_demonstrations(build_agent(inputs), inputs.client, inputs.train_questions, len(train))
+    assert len(demonstrations) >= 0.98 * len(train)
+    assert all(each.answer in each.executed_calls[-1].shown for each in demonstrations)
+
+
+def test_the_quick_start_leaves_its_folders_continues_and_names_a_command_that_works(
+    colour_task, warm_model, tmp_path, capsys
+):
+    files = ["--corpus", colour_task.index.with_suffix(".jsonl"), "--questions", colour_task.train]
+    files += ["--val-questions", colour_task.held_out]
+    small = ["agent.prompt_template={question}", "data.max_response_length=8", "warm_start.demonstrations=8"]
+    small += ["trainer.total_training_steps=2", "data.val_data_num=9"]
+    command = ["quickstart", "--out", tmp_path, "--model", warm_model, *files, *small]
+    search_r1(*command)
+    first = capsys.readouterr()
+    assert "should take about" in first.err.splitlines()[0]
+    assert all((tmp_path / name).is_dir() for name in ("index", "run", "model", "eval/direct", "eval/warm_start"))
+    score = json.loads((tmp_path / "eval" / "rl" / "summary.json").read_text())["em"]
+    assert re.search(rf"after RL +{score:.3f}", first.out)
+
+    search_r1(*command)
+    again = capsys.readouterr()
+    assert again.out == first.out and "Training" not in again.err
+    search_r1(*shlex.split(first.out.splitlines()[-1])[1:])
+    with pytest.raises(SystemExit):
+        search_r1(*command, "retriever.topk=2")
+    assert "differs in retriever.topk" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def launched_retriever(shared_data, tmp_path_factory):
+    variables = {
+        "CORPUS": shared_data / "formats/corpora/search_r1.jsonl",
+        "INDEX_DIR": tmp_path_factory.mktemp("index"),
+    }
+    command = ["bash", ROOT / "retrieval_launch.sh", "--port", "0"]
+    with subprocess.Popen(command, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(match[0] for line in server.stderr if (match := re.search(r"http://\S+", line)))
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize("algorithm", list(RECIPES))
+def test_the_launch_scripts_train_on_search_r1s_parquet(
+    launched_retriever, shared_data, tiny_model, tmp_path, algorithm
+):
+    questions = shared_data / "formats" / "questions" / "search_r1_nq.parquet"
+    settings = [f"data.train_files={questions}", f"data.val_files={questions}", f"retriever.url={launched_retriever}"]
+    settings += [f"{A}.model.path={tiny_model}", "data.train_batch_size=2", "data.val_data_num=2"]
+    settings += ["data.max_response_length=16", "trainer.total_training_steps=2"]
+    subprocess.run(["bash", ROOT / f"train_{algorithm}.sh", *settings], cwd=tmp_path, check=True)
+    metrics = read_rows(tmp_path / "verl_checkpoints" / f"search-r1-{algorithm}" / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == [0, 1, 2]
+    assert ("critic/vf_loss" if algorithm == "ppo" else "actor/kl_loss") in metrics[-1]

@@ -1,0 +1,71 @@
+import os
+import socket
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import uvicorn
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real data, which lies beside the checkout and is no part of it."""
+    path = Path(__file__).parents[2] / "shared" / "data"
+    if not path.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs the real data in {path}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random two-layer model that reads bytes."""
+    from support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def colour_task(tmp_path_factory):
+    from support.colour_task import ColourTask
+
+    return ColourTask(tmp_path_factory.mktemp("colour_task"))
+
+
+@pytest.fixture(scope="session")
+def warm_model(colour_task):
+    """A tiny model that writes the tags and is right now and then, so that its groups have mixed rewards."""
+    return colour_task.warm_start(seed=0)
+
+
+@pytest.fixture
+def run_app():
+    """Start an ASGI app on a free loopback port, and return its base URL."""
+    with ExitStack() as cleanup:
+
+        def start(app):
+            listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+            server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=0))
+            thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+            thread.start()
+            cleanup.callback(thread.join)
+            cleanup.callback(setattr, server, "should_exit", True)
+            while thread.is_alive() and not server.started:
+                thread.join(0.005)
+            return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+        yield start
+
+
+@pytest.fixture
+def dead_address():
+    """The base URL of a port that this test holds and nobody listens on."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"

@@ -1,0 +1,1 @@
+"""Real parts at a tiny size, shared by tests and benchmarks."""

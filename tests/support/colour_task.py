@@ -1,0 +1,119 @@
+"""The tiny learning task: an invented name has a colour, and only a search for that name shows it.
+
+The warm start's demonstrations are one quarter good. The rest skip the search or ask for another name, so the model
+starts with every skill and the wrong habits, and only RL can tell it which habit pays.
+"""
+
+import itertools
+import random
+
+from data_preprocess.demonstrations import play_script
+from retrieval.files import write_jsonl
+from retrieval.index import build_index
+from search_r1.analysis.evaluation import evaluate
+from search_r1.llm_agent.builder import build_agent
+from verl.trainer.main_sft import imitate
+from verl.utils.preflight import check_inputs
+from verl.utils.reward_manager import RewardManager
+
+from support.models import byte_tokenizer, save_tiny_model
+from support.runs import A, configure, make_trainer
+
+COLOURS = ["red", "blue", "green", "pink", "grey", "black", "white", "brown", "gold", "teal"]
+CHANCE = 1 / len(COLOURS)
+_SYLLABLES = [consonant + vowel for consonant in "dkmptvz" for vowel in "aiou"]
+_WORDS = ["user\n", "assistant\n", "Colour of ", " is ", "<search> ", " </search>", "<answer> ", " </answer>"]
+_WORDS += ["\n\n<information>", "</information>\n\n", 'Doc 1(Title: "', '") ', *COLOURS, *_SYLLABLES]
+
+_ACTING = f"""
+agent.prompt_template={{question}} agent.invalid_action_notice=? max_turns=2 retriever.topk=1
+data.max_prompt_length=128 data.max_response_length=8 data.max_obs_length=24
+{A}.rollout.top_p=1 {A}.rollout.val_kwargs.do_sample=true {A}.rollout.kv_cache_tokens=20000
+{A}.actor.ppo_max_token_len_per_gpu=4096 trainer.val_before_train=false trainer.max_saved_trajectories=16
+""".split()
+RECIPES = {
+    "grpo": f"""algorithm.adv_estimator=grpo data.train_batch_size=16 {A}.rollout.n_agent=5 {A}.actor.use_kl_loss=true
+        {A}.actor.optim.lr=3e-4 trainer.total_training_steps=40""".split(),
+    "ppo": f"""algorithm.adv_estimator=gae data.train_batch_size=80 {A}.actor.optim.lr=3e-4 critic.optim.lr=1e-3
+        trainer.critic_warmup=3 trainer.total_training_steps=40""".split(),
+}
+
+
+class ColourTask:
+    def __init__(self, folder):
+        self.folder = folder
+        self.train, self.held_out = folder / "train.jsonl", folder / "held_out.jsonl"
+        self.index, self.empty_index = folder / "index", folder / "empty_index"
+        randomness = random.Random(0)
+        names = randomness.sample(["".join(parts) for parts in itertools.product(_SYLLABLES, repeat=3)], 4200)
+        self.colours = {name: randomness.choice(COLOURS) for name in names}
+        rows = [
+            {"id": name, "data_source": "nq", "question": f"Colour of {name}?", "golden_answers": [colour]}
+            for name, colour in self.colours.items()
+        ]
+        write_jsonl(self.held_out, rows[:200])
+        write_jsonl(self.train, rows[200:])
+        passages = [{"title": name, "text": f"{name} is {colour}."} for name, colour in self.colours.items()]
+        for index, corpus in ((self.index, passages), (self.empty_index, [{"text": "Nothing."}])):
+            write_jsonl(index.with_suffix(".jsonl"), corpus)
+            build_index(index.with_suffix(".jsonl"), index)
+
+    def settings(self, *more):
+        return [*_ACTING, f"data.train_files={self.train}", f"retriever.index={self.index}", *more]
+
+    def warm_start(self, seed):
+        out = self.folder / f"warm_{seed}"
+        if out.exists():
+            return out
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_key_value_heads": 4}
+        base = save_tiny_model(
+            self.folder / f"base_{seed}", tokenizer=byte_tokenizer(_WORDS), seed=seed, initializer_range=0.05, **sizes
+        )
+        training = ["warm_start.batch_size=32", "warm_start.epochs=4", "warm_start.lr=5e-3", f"trainer.seed={seed}"]
+        config = configure(base, *self.settings(*training))
+        inputs = check_inputs(config, train=True, validate=False, search=True)
+        agent = build_agent(inputs)
+        script = self._script(agent.manager.dialect, [question.id for question in agent.train_questions], seed)
+        imitate(agent, play_script(agent, inputs.client, agent.train_questions, script), config)
+        agent.workers.save_pretrained("actor", out)
+        return out
+
+    def reinforce(self, model, algorithm, seed, out, *more, reward_fn=None):
+        settings = self.settings(*RECIPES[algorithm], f"trainer.seed={seed}", f"trainer.default_local_dir={out}", *more)
+        trainer = make_trainer(configure(model, *settings), reward_fn)
+        trainer.fit()
+        return out / f"global_step_{trainer.total_steps}"
+
+    def score(self, model, *more):
+        """Exact match on the held-out questions, sampled at temperature 1."""
+        config = configure(model, *self.settings(f"data.val_files={self.held_out}", *more))
+        inputs = check_inputs(config, train=False, validate=True, search=True)
+        return evaluate(inputs, "search", self.folder / "scores")["em"]
+
+    def _script(self, dialect, names, seed):
+        randomness = random.Random(seed)
+
+        def script(trajectory):
+            habit = trajectory.group % 4
+            if trajectory.turns:
+                return dialect.write_answer("", self.colours[trajectory.executed_calls[0].argument])
+            if habit == 0:
+                return dialect.write_search("", trajectory.question.id)
+            if habit == 1:
+                return dialect.write_search("", randomness.choice(names))
+            return dialect.write_answer("", randomness.choice(COLOURS))
+
+        return script
+
+
+def shuffled_rewards(seed):
+    """A reward function whose scores are real, but handed to the wrong episodes."""
+    manager, randomness = RewardManager(), random.Random(seed)
+
+    def reward_fn(trajectories):
+        manager(trajectories)
+        rewards = randomness.sample([trajectory.reward for trajectory in trajectories], len(trajectories))
+        for trajectory, reward in zip(trajectories, rewards, strict=True):
+            trajectory.reward = reward
+
+    return reward_fn

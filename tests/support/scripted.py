@@ -1,0 +1,55 @@
+"""Episodes whose policy is a list of turns, played through the real loop on a real index."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from retrieval.client import connect
+from retrieval.files import write_jsonl
+from retrieval.index import build_index
+from search_r1.llm_agent.generation import GenerationConfig, LLMGenerationManager
+from verl.config import resolve_budget
+from verl.engine import GREEDY
+from verl.trajectory import Question
+from verl.utils.reward_manager import RewardManager
+from verl.utils.tokenizer import Tokenizer
+from verl.workers.rollout.scripted import ScriptedEngine
+
+from support.models import byte_tokenizer
+from support.runs import configure
+
+QUESTION = Question("q", "What is the capital of France?", ("Paris",), "nq")
+FRANCE = {"title": "France", "text": "Its capital is Paris."}
+
+
+def index_of(folder, *passages):
+    write_jsonl(folder / "corpus.jsonl", passages or [FRANCE])
+    build_index(folder / "corpus.jsonl", folder / "index")
+    return folder / "index"
+
+
+def scripted_manager(script, client, *settings, tokenizer=None):
+    """`script` turns a request into text or ids."""
+    tokenizer = tokenizer or Tokenizer(byte_tokenizer())
+    config = configure("unused", *settings)
+
+    def ids(request):
+        turn = script(request)
+        return tokenizer.encode(turn) if isinstance(turn, str) else turn
+
+    owner = SimpleNamespace(sampling=lambda: nullcontext(ScriptedEngine(ids, tokenizer)))
+    generation = GenerationConfig(config.agent, resolve_budget(config), config.retriever.topk)
+    return LLMGenerationManager(tokenizer, owner, generation, client)
+
+
+def play(turns, index, *settings, tokenizer=None, question=QUESTION):
+    """One scored episode, with the requests that the engine got."""
+    requests = []
+
+    def script(request):
+        requests.append(request)
+        return turns[len(requests) - 1]
+
+    manager = scripted_manager(script, connect(index=index), *settings, tokenizer=tokenizer)
+    data = manager.run_llm_loop(manager.make_prompts([question], GREEDY, seed=0))
+    RewardManager()(data.trajectories)
+    return SimpleNamespace(trajectory=data.trajectories[0], data=data, requests=requests)

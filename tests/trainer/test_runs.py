@@ -1,0 +1,149 @@
+"""Whole runs of the trainer on the tiny task."""
+
+import json
+
+import pytest
+import torch
+from fastapi import FastAPI, Response
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+
+from retrieval.client import RetrieverOutage
+from retrieval.files import UserError
+from retrieval.index import open_index
+from retrieval.server import create_app
+from verl.config import load_config
+from verl.trainer.main_ppo import train
+
+from support.colour_task import RECIPES
+from support.runs import A, configure, read_rows
+
+
+@pytest.fixture
+def run(colour_task, warm_model, tmp_path):
+    def run(*settings, algorithm="grpo", steps=2, out="run"):
+        sizes = ["data.train_batch_size=6", f"trainer.total_training_steps={steps}", "data.val_data_num=7"]
+        files = [f"data.val_files={colour_task.held_out}", f"trainer.default_local_dir={tmp_path / out}"]
+        train(configure(warm_model, *colour_task.settings(*RECIPES[algorithm], *sizes, *files, *settings)))
+        return tmp_path / out
+
+    return run
+
+
+def untimed(folder):
+    return [
+        {key: value for key, value in row.items() if "timing" not in key} for row in read_rows(folder / "metrics.jsonl")
+    ]
+
+
+def weights(folder, step, role="actor"):
+    return load_file(folder / f"global_step_{step}" / role / "model.safetensors")
+
+
+def test_a_ppo_run_leaves_the_documented_folder_and_metric_names(run, capsys):
+    folder = run(
+        "trainer.logger=[console]", "trainer.val_before_train=true", "trainer.critic_warmup=2", algorithm="ppo"
+    )
+    first, warming, last = read_rows(folder / "metrics.jsonl")
+    assert list(first) == ["step", "val/test_score/nq"]
+    assert "critic/vf_loss" in warming and "actor/pg_loss" not in warming
+    names = """val/test_score/nq env/number_of_actions/mean env/finish_ratio env/number_of_valid_search critic/kl
+        state_tokens/coverage critic/score/mean critic/advantages/max critic/values/min critic/vf_explained_var
+        actor/pg_loss actor/entropy_loss actor/grad_norm actor/lr response_length/mean timing_s/step timing_s/gen
+        timing_s/save_checkpoint timing_per_token_ms/update_actor"""
+    assert set(names.split()) <= set(last)
+    printed = capsys.readouterr()
+    assert f" - critic/score/mean:{last['critic/score/mean']:.3f} - " in printed.out.splitlines()[-1]
+    assert "6 trajectories a step" in printed.err
+
+    assert (folder / "latest_checkpointed_iteration.txt").read_text() == "2"
+    AutoModelForCausalLM.from_pretrained(folder / "global_step_2" / "actor")
+    assert AutoModelForTokenClassification.from_pretrained(folder / "global_step_2" / "critic").score.weight.any()
+    rows = read_rows(folder / "trajectories" / "train_step_000002.jsonl")
+    keys = "id step group data_source question golden_answers extra_info turns answer reward reward_terms stop_reason"
+    assert len(rows) == 6 and set(keys.split()) <= set(rows[0])
+
+
+def test_the_saved_configuration_runs_again_to_the_same_result(run, tmp_path):
+    folder = run()
+    train(
+        load_config(
+            [f"--config-path={folder}", "--config-name=config", f"trainer.default_local_dir={tmp_path / 'again'}"]
+        )
+    )
+    assert untimed(tmp_path / "again") == untimed(folder)
+    torch.testing.assert_close(weights(tmp_path / "again", 2), weights(folder, 2), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+def test_six_steps_equal_three_and_three(run, algorithm):
+    settings = ["trainer.test_freq=3", "algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.horizon=10"]
+    unbroken = run(*settings, algorithm=algorithm, steps=6, out="unbroken")
+    run(*settings, algorithm=algorithm, steps=3)
+    resumed = run(*settings, algorithm=algorithm, steps=6)
+    assert untimed(resumed) == untimed(unbroken)
+    for role in ["actor", "critic"] if algorithm == "ppo" else ["actor"]:
+        torch.testing.assert_close(weights(resumed, 6, role), weights(unbroken, 6, role), atol=0, rtol=0)
+
+
+def test_a_used_folder_is_refused_when_resuming_is_off(run):
+    run()
+    with pytest.raises(UserError, match="already holds a run"):
+        run("trainer.resume_mode=disable")
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
+def test_without_search_an_episode_is_one_turn_and_needs_no_retriever(run, algorithm, warm_model):
+    folder = run("do_search=false", "retriever.index=/nowhere", "trainer.critic_warmup=0", algorithm=algorithm)
+    last = read_rows(folder / "metrics.jsonl")[-1]
+    assert (last["env/number_of_actions/max"], last["env/number_of_valid_search"]) == (1, 0)
+    assert last["state_tokens/coverage"] == 1 and "val/test_score/nq" in last
+    assert not weights(folder, 2)["lm_head.weight"].equal(load_file(warm_model / "model.safetensors")["lm_head.weight"])
+
+
+def test_several_optimizer_steps_train_against_the_old_policy(run):
+    last = read_rows(run(f"{A}.actor.ppo_mini_batch_size=8", f"{A}.actor.ppo_epochs=2") / "metrics.jsonl")[-1]
+    assert last["actor/ppo_kl"] != 0 and last["actor/sampler_gap"] < 1e-4
+
+
+def test_greedy_validation_scores_every_question_whatever_the_batch_size_or_seed(run, colour_task, tmp_path):
+    seven = tmp_path / "seven.jsonl"
+    seven.write_text("".join(colour_task.held_out.read_text().splitlines(keepends=True)[:7]))
+    greedy = ["trainer.val_only=true", f"{A}.rollout.val_kwargs.do_sample=false", f"data.val_files={seven}"]
+    results = set()
+    for size in (1, 4, 16):
+        for seed in (0, 1):
+            folder = run(*greedy, f"data.val_batch_size={size}", f"trainer.seed={seed}", out=f"{size}_{seed}")
+            records = read_rows(folder / "trajectories" / "val_step_000000.jsonl")
+            assert len(records) == 7
+            results.add(json.dumps([records, untimed(folder)]))
+    assert len(results) == 1
+
+
+def test_a_validation_only_run_leaves_a_trained_run_as_it_was(run):
+    folder = run()
+    before = {file: file.read_bytes() for file in (folder / "metrics.jsonl", folder / "config.yaml")}
+    run("+trainer.val_only=true")
+    assert {file: file.read_bytes() for file in before} == before
+    assert len(read_rows(folder / "val_only_1" / "metrics.jsonl")) == 1
+
+
+@pytest.mark.parametrize("phase", ["sampling", "validation"])
+def test_a_retriever_outage_saves_and_stops_and_the_run_goes_on_later(run, colour_task, run_app, tmp_path, phase):
+    app, mended = create_app(open_index(colour_task.index)), []
+    first_step_sampled = tmp_path / "run" / "trajectories" / "train_step_000001.jsonl"
+    front = FastAPI()
+    front.mount("/", app)
+
+    @front.middleware("http")
+    async def fail_after_one_step(request, call_next):
+        return Response(status_code=500) if first_step_sampled.exists() and not mended else await call_next(request)
+
+    settings = ["retriever.index=null", f"retriever.url={run_app(front)}/retrieve", "retriever.retries=0"]
+    settings += ["trainer.test_freq=1"] if phase == "validation" else []
+    with pytest.raises(RetrieverOutage, match=r"HTTP 500.*Step 1 is saved"):
+        run(*settings)
+    mended.append(True)
+    folder = run(*settings)
+    assert [row["step"] for row in untimed(folder)] == [1, 2]
+    torch.testing.assert_close(weights(folder, 2), weights(run(out="unbroken"), 2))

@@ -1,0 +1,129 @@
+"""The packed, chunked pass against transformers' plain one, row by row."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, strategies
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+
+from verl.config import resolve_budget
+from verl.trainer.ppo.losses import ActorLoss, CriticLoss, supervised_loss
+from verl.utils.tokenizer import Tokenizer
+from verl.workers import log_probs
+from verl.workers.models import SUPPORTED_MODEL_TYPES
+from verl.workers.packing import PassLimit, PrefixTree
+from verl.workers.token_models import Row
+from verl.workers.tree_attention import attend_to_ancestors, tree_attention
+from verl.workers.worker_group import WorkerGroup
+
+from support.gradients import assert_same_gradient, gradient_of, random_rows, token_trees
+from support.models import plain_log_probs, save_tiny_model
+from support.runs import A, configure
+
+LOSS_TERMS = (f"{A}.actor.use_kl_loss=true", f"{A}.actor.kl_loss_coef=0.3", f"{A}.actor.entropy_coeff=0.2")
+
+
+def make_workers(model, *settings):
+    config = configure(model, f"{A}.rollout.temperature=0.7", *LOSS_TERMS, *settings)
+    workers = WorkerGroup(config, resolve_budget(config), Tokenizer.load(model), critic=True)
+    torch.manual_seed(0)
+    torch.nn.init.normal_(workers.learners["critic"].model.module.score.weight)
+    return workers, {"actor": ActorLoss(config.actor_rollout_ref.actor), "critic": CriticLoss(0.5)}
+
+
+def plain_gradient(folder, workers, role, rows, loss):
+    if role == "actor":
+        model = AutoModelForCausalLM.from_pretrained(folder)
+    else:
+        model = AutoModelForTokenClassification.from_pretrained(folder, num_labels=1)
+    model.load_state_dict(workers.learners[role].model.module.state_dict())
+    for row in rows:
+        if role == "actor":
+            outputs = dict(
+                zip(("log_probs", "entropy"), plain_log_probs(model, row.ids, row.policy_positions, 0.7), strict=True)
+            )
+        else:
+            outputs = {"values": model(torch.tensor([row.ids])).logits[0, torch.tensor(row.policy_positions) - 1, 0]}
+        loss(outputs, row.inputs)[0].backward()
+    return gradient_of(model)
+
+
+def packed_gradient(workers, role, rows, loss, limit):
+    learner = workers.learners[role]
+    learner.limit = limit
+    learner.accumulate_gradient(rows, loss)
+    return gradient_of(learner.model.module)
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@given(
+    sequences=token_trees(),
+    tokens=strategies.integers(1, 80),
+    chunk=strategies.integers(1, 9),
+    recompute=strategies.booleans(),
+)
+def test_the_gradient_is_the_plain_one_on_random_trees_masks_and_splits(
+    tiny_model, role, sequences, tokens, chunk, recompute
+):
+    checkpointing = [f"{owner}.model.enable_gradient_checkpointing={recompute}" for owner in (A, "critic")]
+    workers, losses = make_workers(tiny_model, *checkpointing)
+    rows = random_rows(sequences)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log_probs, "_LOGITS_PER_CHUNK", 258 * chunk)
+        packed = packed_gradient(workers, role, rows, losses[role], PassLimit(tokens))
+    assert_same_gradient(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize("model_type", SUPPORTED_MODEL_TYPES)
+def test_the_gradient_does_not_depend_on_the_micro_batch_size(tmp_path, model_type, role):
+    folder = save_tiny_model(tmp_path, model_type=model_type)
+    workers, losses = make_workers(folder)
+    rows = random_rows([list(range(length, 2 * length + 1)) for length in (2, 3, 40, 41)])
+    expected = plain_gradient(folder, workers, role, rows, losses[role])
+    for size in (1, 2, 4):
+        assert_same_gradient(packed_gradient(workers, role, rows, losses[role], PassLimit(999, size)), expected)
+
+
+@given(sequences=token_trees())
+def test_the_gpu_form_of_tree_attention_equals_the_cpu_form(sequences):
+    tree = PrefixTree(sorted(sequences), torch.device("cpu"))
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, heads, len(tree.ids), 8, requires_grad=True) for heads in (4, 2, 2)]
+    results = []
+    for attend in (tree_attention, attend_to_ancestors):
+        output = attend(*inputs, tree.segments, 0.3)
+        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def test_a_value_sees_the_tokens_before_its_own_and_no_more(tiny_model):
+    workers, _ = make_workers(tiny_model)
+    before, after = workers.compute_values([Row([1, 2, 3, 4, 5], [2, 3, 4]), Row([1, 2, 3, 99, 5], [2, 3, 4])])
+    assert before[:2].tolist() == after[:2].tolist()
+    assert abs(before[2] - after[2]) > 1e-3
+
+
+def test_a_nan_gradient_changes_neither_weights_nor_optimizer(tiny_model):
+    workers, losses = make_workers(tiny_model)
+    rows = random_rows([[1, 2, 3, 4]])
+    workers.update("actor", rows, losses["actor"], 1e-2)
+    before = copy.deepcopy(workers.state_dict())
+    rows[0].inputs["advantages"][0] = torch.nan
+    assert workers.update("actor", rows, losses["actor"], 1e-2)["skipped_updates"] == 1
+    torch.testing.assert_close(workers.state_dict(), before, atol=0, rtol=0)
+    assert workers.update("actor", random_rows([[1, 2, 3, 4]]), losses["actor"], 1e-2)["skipped_updates"] == 0
+
+
+def test_bf16_arithmetic_does_not_round_small_updates_away(tiny_model):
+    def distance_moved(dtype):
+        workers, _ = make_workers(tiny_model, f"{A}.model.dtype={dtype}")
+        weights = workers.state_dict()["actor"]["model"]
+        start = copy.deepcopy(weights)
+        for _ in range(100):
+            workers.update("actor", random_rows([list(range(20))]), supervised_loss, 1e-6)
+        return float(sum((weights[name] - start[name]).abs().sum() for name in weights))
+
+    assert distance_moved("bfloat16") == pytest.approx(distance_moved("float32"), rel=0.05)
+    assert distance_moved("float32") > 1

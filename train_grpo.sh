@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# GRPO with the Search-R1 paper's recipe. Start `bash retrieval_launch.sh` first, or pass retriever.index=DIR.
+# Extra key=value arguments win over those below:
+#   DATA_DIR=data/my_questions bash train_grpo.sh actor_rollout_ref.model.path=Qwen/Qwen2.5-7B-Instruct
+set -euo pipefail
+source "$(dirname "$0")/scripts/activate.sh"
+
+data_dir="${DATA_DIR:-data/nq_search}"
+
+exec python -m verl.trainer.main_ppo \
+    data.train_files="$data_dir/train.parquet" \
+    data.val_files="$data_dir/test.parquet" \
+    data.train_batch_size=512 \
+    data.val_batch_size=256 \
+    data.max_prompt_length=4096 \
+    data.max_response_length=500 \
+    data.max_start_length=2048 \
+    data.max_obs_length=500 \
+    max_turns=4 \
+    retriever.topk=3 \
+    actor_rollout_ref.model.path="${BASE_MODEL:-Qwen/Qwen2.5-3B-Instruct}" \
+    actor_rollout_ref.model.enable_gradient_checkpointing=true \
+    actor_rollout_ref.actor.optim.lr=1e-6 \
+    actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=0.285 \
+    actor_rollout_ref.actor.ppo_mini_batch_size=256 \
+    actor_rollout_ref.rollout.temperature=1 \
+    actor_rollout_ref.rollout.n_agent=5 \
+    algorithm.adv_estimator=grpo \
+    actor_rollout_ref.actor.use_kl_loss=true \
+    actor_rollout_ref.actor.kl_loss_coef=0.001 \
+    actor_rollout_ref.actor.kl_loss_type=low_var_kl \
+    trainer.total_epochs=15 \
+    trainer.total_training_steps=1005 \
+    trainer.save_freq=100 \
+    trainer.test_freq=100 \
+    trainer.experiment_name="${EXPERIMENT_NAME:-search-r1-grpo}" \
+    'trainer.default_local_dir=verl_checkpoints/${trainer.experiment_name}' \
+    "$@"
