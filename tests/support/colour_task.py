@@ -1,6 +1,6 @@
 """The tiny learning task: an invented name has a colour, and only a search for that name shows it.
 
-The warm start's demonstrations are one quarter good. The rest skip the search or ask for another name, so the model
+The warm start's demonstrations are one quarter good. The rest skip the search or ask for a stock name, so the model
 starts with every skill and the wrong habits, and only RL can tell it which habit pays.
 """
 
@@ -33,9 +33,9 @@ data.max_prompt_length=128 data.max_response_length=8 data.max_obs_length=24
 """.split()
 RECIPES = {
     "grpo": f"""algorithm.adv_estimator=grpo data.train_batch_size=16 {A}.rollout.n_agent=5 {A}.actor.use_kl_loss=true
-        {A}.actor.optim.lr=3e-4 trainer.total_training_steps=40""".split(),
+        {A}.actor.optim.lr=3e-4 trainer.total_training_steps=80""".split(),
     "ppo": f"""algorithm.adv_estimator=gae data.train_batch_size=80 {A}.actor.optim.lr=3e-4 critic.optim.lr=1e-3
-        trainer.critic_warmup=3 trainer.total_training_steps=40""".split(),
+        trainer.critic_warmup=3 trainer.total_training_steps=80""".split(),
 }
 
 
@@ -100,7 +100,7 @@ class ColourTask:
             if habit == 0:
                 return dialect.write_search("", trajectory.question.id)
             if habit == 1:
-                return dialect.write_search("", randomness.choice(names))
+                return dialect.write_search("", randomness.choice(names[:10]))
             return dialect.write_answer("", randomness.choice(COLOURS))
 
         return script

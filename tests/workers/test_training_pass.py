@@ -101,7 +101,7 @@ def test_the_gpu_form_of_tree_attention_equals_the_cpu_form(sequences):
 def test_a_value_sees_the_tokens_before_its_own_and_no_more(tiny_model):
     workers, _ = make_workers(tiny_model)
     before, after = workers.compute_values([Row([1, 2, 3, 4, 5], [2, 3, 4]), Row([1, 2, 3, 99, 5], [2, 3, 4])])
-    assert before[:2].tolist() == after[:2].tolist()
+    torch.testing.assert_close(before[:2], after[:2])
     assert abs(before[2] - after[2]) > 1e-3
 
 

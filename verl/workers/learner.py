@@ -27,7 +27,7 @@ class Learner:
             self._weights.values(), betas=optim.betas, weight_decay=optim.weight_decay, fused=True
         )
         if recompute:
-            model.module.gradient_checkpointing_enable({"use_reentrant": False})
+            model.module.activation_checkpointing_enable({"use_reentrant": False})
 
     def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
         """One optimizer step, also when there are no rows. A gradient that is not finite changes nothing."""
