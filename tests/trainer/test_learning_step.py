@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from search_r1.llm_agent.builder import build_agent
 from verl.engine import Sampling
@@ -55,18 +56,19 @@ def test_grpo_groups_by_question_and_not_by_a_row_index_that_restarts(tiny_model
     assert by_source["hotpotqa"] == [0, 0, 0]
 
 
-def test_retrieved_tokens_enter_no_kl_advantage_or_loss(tiny_model):
+def test_retrieved_tokens_enter_no_kl_advantage_or_loss(tiny_model, tmp_path):
     """With attention switched off a model sees only the last token, so any other effect of a passage is a leak."""
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    for layer in model.model.layers:
+        torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
+        torch.nn.init.zeros_(layer.self_attn.v_proj.weight)
+    model.save_pretrained(save_tiny_model(tmp_path))
 
     def step(observation):
         rates = [f"{A}.actor.optim.lr=0.01", "critic.optim.lr=0.01", "algorithm.kl_ctrl.kl_coef=0.5"]
-        learning, workers = make_learning(tiny_model, "algorithm.gamma=0.9", "algorithm.lam=0.8", *rates)
+        learning, workers = make_learning(tmp_path, "algorithm.gamma=0.9", "algorithm.lam=0.8", *rates)
         torch.manual_seed(0)
         torch.nn.init.normal_(workers.learners["critic"].model.module.score.weight, std=0.1)
-        for model in [*(learner.model for learner in workers.learners.values()), workers._reference]:
-            for layer in model.module.base_model.layers:
-                torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
-                torch.nn.init.zeros_(layer.self_attn.v_proj.weight)
         torch.nn.init.normal_(workers._reference.module.lm_head.weight, std=0.2)
         data, record = DataProto([episode(1, 0, observation), episode(0, 1, observation, (7, 4))]), StepRecord(1, 0)
         learning.compute_advantages(data, record)

@@ -8,19 +8,18 @@ from transformers import AutoModelForCausalLM
 
 from verl.engine import GREEDY, Finish, Request, Sampling
 from verl.utils.tokenizer import Tokenizer
-from verl.workers.models import SUPPORTED_MODEL_TYPES, load_policy
+from verl.workers.models import SUPPORTED_MODEL_TYPES, frozen_copy, load_policy
 from verl.workers.rollout.native import NativeEngine
 from verl.workers.rollout.sampler import sample_tokens
 
 from support.models import plain_log_probs, save_tiny_model
 
-CPU = torch.device("cpu")
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
-def make_engine(folder, device="cpu", cache_tokens=4096, max_sequences=64, prefill_tokens=32):
+def make_engine(folder, device="cpu", cache_tokens=4096, max_sequences=64, prefill_tokens=150):
     return NativeEngine(
-        load_policy(str(folder), torch.device(device)),
+        frozen_copy(load_policy(str(folder), torch.device(device)), torch.float32),
         Tokenizer.load(folder),
         cache_tokens=cache_tokens,
         max_sequences=max_sequences,
@@ -52,7 +51,7 @@ def run_episodes(engine, prompts, sampling=GREEDY, turns=2, tokens=6, observatio
 def test_greedy_tokens_and_log_probabilities_are_those_of_the_plain_model(tmp_path, model_type, device):
     folder = save_tiny_model(tmp_path, model_type=model_type)
     plain = AutoModelForCausalLM.from_pretrained(folder)
-    prompts = [[1], list(range(50)), list(range(50)), [*range(20), 99, 98], list(range(30))]
+    prompts = [[1], list(range(50)), list(range(50)), [*range(20), 99, 98], list(range(30)), list(range(250))]
     for ids, positions, log_probs in run_episodes(make_engine(folder, device), prompts):
         assert plain(torch.tensor([ids])).logits[0, torch.tensor(positions) - 1].argmax(1).tolist() == [
             ids[at] for at in positions

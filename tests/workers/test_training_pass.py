@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 from verl.config import resolve_budget
 from verl.trainer.ppo.losses import ActorLoss, CriticLoss, supervised_loss
 from verl.utils.tokenizer import Tokenizer
-from verl.workers import log_probs
+from verl.workers import causal_attention, log_probs
 from verl.workers.models import SUPPORTED_MODEL_TYPES
 from verl.workers.packing import PassLimit, PrefixTree
 from verl.workers.token_models import Row
-from verl.workers.tree_attention import attend_to_ancestors, tree_attention
+from verl.workers.tree_attention import fused_tree_attention, tree_attention
 from verl.workers.worker_group import WorkerGroup
 
 from support.gradients import assert_same_gradient, gradient_of, random_rows, token_trees
@@ -71,6 +71,7 @@ def test_the_gradient_is_the_plain_one_on_random_trees_masks_and_splits(
     rows = random_rows(sequences)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(log_probs, "_LOGITS_PER_CHUNK", 258 * chunk)
+        patch.setattr(causal_attention, "_BLOCK_TOKENS", chunk)
         packed = packed_gradient(workers, role, rows, losses[role], PassLimit(tokens))
     assert_same_gradient(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
 
@@ -90,9 +91,9 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(tmp_path, model_ty
 def test_the_gpu_form_of_tree_attention_equals_the_cpu_form(sequences):
     tree = PrefixTree(sorted(sequences), torch.device("cpu"))
     torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, len(tree.ids), 8, requires_grad=True) for heads in (4, 2, 2)]
+    inputs = [torch.randn(heads, len(tree.ids), 8, requires_grad=True) for heads in (4, 2, 2)]
     results = []
-    for attend in (tree_attention, attend_to_ancestors):
+    for attend in (tree_attention, fused_tree_attention):
         output = attend(*inputs, tree.segments, 0.3)
         results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

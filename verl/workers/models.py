@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, A
 
 from retrieval.files import UserError
 from verl.utils.hub import loading, locate_model
+from verl.workers.cpu_tuning import PrepackedLinear, can_prepack
 
 # Those whose attention is plainly causal, and whose logits are a plain product with the output layer.
 SUPPORTED_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma")
@@ -97,10 +98,19 @@ def load_critic(path: str, device: torch.device) -> Model:
     return model.to(device)
 
 
-def frozen_copy(model: Model, dtype: torch.dtype) -> Model:
-    """Only parameters are cast: rotary frequencies in bf16 would put long texts at the wrong positions."""
-    casts = {id(weight): nn.Parameter(weight.detach().to(dtype, copy=True), False) for weight in model.parameters()}
-    return copy.deepcopy(model, memo=casts).eval()
+def frozen_copy(model: Model, dtype: torch.dtype, *, keep_head: bool = False) -> Model:
+    """A copy for inference. `keep_head` leaves the output layer a plain matrix."""
+    copies: dict[int, Any] = {}
+    prepack = can_prepack(model.device, dtype)
+    for module in model.modules():
+        if prepack and type(module) is nn.Linear and not (keep_head and module is model.get_output_embeddings()):
+            copies[id(module)] = PrepackedLinear(module, dtype)
+            continue
+        # Only parameters are cast: rotary frequencies in bf16 would put long texts at the wrong positions.
+        for weight in module.parameters(recurse=False):
+            if id(weight) not in copies:
+                copies[id(weight)] = nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
+    return copy.deepcopy(model, memo=copies).eval()
 
 
 def _load(auto_class: Any, path: str, config: Any) -> tuple[Model, set[str]]:

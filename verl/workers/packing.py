@@ -1,10 +1,9 @@
 """Rows laid out as a prefix tree: no padding, and each shared prefix computed once.
 
 Sorted rows meet their tree in depth-first order, so each row adds only the tokens that follow what it shares with the
-row before, and all that descends from a segment lies directly behind it.
+row before.
 """
 
-import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -46,38 +45,26 @@ class PrefixTree:
         ids: list[int] = []
         positions: list[int] = []
         self.places: list[np.ndarray] = []
-        parent_token: dict[int, int] = {}  # of each row's first new token; -1 at a root
+        self.segments: list[Segment] = []
         previous_row: Sequence[int] = ()
         previous_places = np.empty(0, dtype=np.int64)
         for row in rows:
             shared = _shared_length(previous_row, row)
-            if shared < len(row):
-                parent_token[len(ids)] = int(previous_places[shared - 1]) if shared else -1
             new_places = np.arange(len(ids), len(ids) + len(row) - shared)
             previous_row, previous_places = row, np.concatenate([previous_places[:shared], new_places])
             self.places.append(previous_places)
+            if len(new_places):
+                own = slice(len(ids), len(ids) + len(new_places))
+                self.segments.append(Segment(own, torch.from_numpy(previous_places).to(device)))
             ids.extend(row[shared:])
             positions.extend(range(shared, len(row)))
         self.ids = torch.tensor(ids, device=device)
         self.positions = torch.tensor(positions, device=device)
-        self.segments = _segments(parent_token, len(ids))
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        return tree_attention(query, key, value, self.segments, scale).transpose(1, 2)
+        return tree_attention(query[0], key[0], value[0], self.segments, scale).transpose(0, 1)[None]
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (left, right) in pairs if left != right), min(len(first), len(second)))
-
-
-def _segments(parent_token: dict[int, int], length: int) -> list[Segment]:
-    """Cut the tokens wherever a branch starts or leaves."""
-    starts = sorted({*parent_token, *(token + 1 for token in parent_token.values())})
-    ends = [*starts[1:], length]
-    parents = [bisect.bisect_right(starts, parent_token.get(start, start - 1)) - 1 for start in starts]
-    reach = list(ends)
-    for index in reversed(range(len(starts))):
-        if parents[index] >= 0:
-            reach[parents[index]] = max(reach[parents[index]], reach[index])
-    return [Segment(*fields) for fields in zip(starts, ends, reach, parents, strict=True)]

@@ -13,6 +13,7 @@ from verl.config.schema import LearnerConfig, LogProbConfig
 from verl.engine import Engine
 from verl.protocol import DataProto
 from verl.utils.tokenizer import Tokenizer
+from verl.workers.cpu_tuning import can_prepack, keep_freed_memory
 from verl.workers.learner import Learner, Loss
 from verl.workers.models import choose_device, choose_dtype, frozen_copy, load_critic, load_policy
 from verl.workers.packing import PassLimit
@@ -36,6 +37,8 @@ class WorkerGroup:
         model, temperature = self._config.model, self._config.rollout.temperature
         self.device = choose_device(config.trainer.device)
         self.dtype = choose_dtype(model.dtype, self.device)
+        if self.device.type == "cpu":
+            keep_freed_memory()
 
         actor = Policy(load_policy(model.path, self.device), self.dtype, temperature)
         self.learners: dict[Role, Learner] = {
@@ -46,13 +49,15 @@ class WorkerGroup:
             self.learners["critic"] = self._learner(
                 values, config.critic, config.critic.model.enable_gradient_checkpointing
             )
-        self._reference = Policy(frozen_copy(actor.module, self.dtype), self.dtype, temperature) if reference else None
+        self._reference = None
+        if reference:
+            self._reference = Policy(frozen_copy(actor.module, self.dtype, keep_head=True), self.dtype, temperature)
 
     @contextmanager
     def sampling(self) -> Iterator[Engine]:
         """An engine on the present weights. Its cache ends with the block, so nothing stale outlives an update."""
         rollout, module = self._config.rollout, self.learners["actor"].model.module
-        if self.dtype != module.dtype:
+        if self.dtype != module.dtype or can_prepack(self.device, self.dtype):
             module = frozen_copy(module, self.dtype)
         capacity = rollout.kv_cache_tokens or cache_capacity(module, rollout.gpu_memory_utilization)
         engine = NativeEngine(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from verl.workers.causal_attention import blocked_attention, fused_attention
 from verl.workers.models import Model
 from verl.workers.rollout.scheduler import Chunk
 
@@ -15,6 +16,7 @@ _CPU_CACHE_BYTES = 2 * 2**30
 _MAX_CPU_TOKENS = 2**20  # for a tiny model, the index would otherwise outweigh the tensors
 # Keys and values are gathered for a few sequences at a time: on a CPU, few enough to stay in its own cache.
 _GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
+_LONG_CHUNK = 48  # from here on a chunk is attended alone, and needs no mask
 
 
 class KVCache:
@@ -46,7 +48,7 @@ class _Block(NamedTuple):
 
     tokens: slice
     slots: Tensor  # [chunks, longest context]
-    bias: Tensor  # [chunks, 1, chunk length, longest context]
+    bias: Tensor | None  # [chunks, 1, chunk length, longest context]
 
 
 class CachedLayout:
@@ -73,7 +75,11 @@ class CachedLayout:
         for tokens, slots, bias in self._blocks:
             gathered = store.index_select(0, slots.view(-1)).view(*slots.shape, 2, kv_heads, width)
             keys, values = gathered.permute(2, 0, 3, 1, 4).unbind()
-            if bias.shape[2] == 1:
+            if bias is None:
+                attention = blocked_attention if query.device.type == "cpu" else fused_attention
+                output = attention(query[0, :, tokens], keys[0].contiguous(), values[0].contiguous(), scale)
+                output = output.transpose(0, 1)
+            elif bias.shape[2] == 1:
                 # The query heads that share a key head pass as its queries, so that it is read once.
                 folded = queries[tokens].reshape(len(slots), kv_heads, -1, width)
                 output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
@@ -92,6 +98,8 @@ class CachedLayout:
         for row, chunk in zip(slots, chunks, strict=True):
             row[: len(chunk.slots)] = chunk.slots
         tokens = slice(start, start + length * len(chunks))
+        if length >= _LONG_CHUNK:
+            return _Block(tokens, torch.from_numpy(slots).to(hidden.device), None)
         ahead = torch.arange(longest, device=hidden.device) > self.positions[tokens].view(-1, 1, length, 1)
         bias = hidden.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf)
         return _Block(tokens, torch.from_numpy(slots).to(hidden.device), bias)
@@ -100,7 +108,8 @@ class CachedLayout:
 def _similar_chunks(chunks: Sequence[Chunk], max_slots: int) -> Iterator[list[Chunk]]:
     members = [chunks[0]]
     for chunk in chunks[1:]:
-        if len(chunk.ids) != len(members[0].ids) or (len(members) + 1) * len(chunk.slots) > max_slots:
+        alike = len(members[0].ids) == len(chunk.ids) < _LONG_CHUNK
+        if not alike or (len(members) + 1) * len(chunk.slots) > max_slots:
             yield members
             members = []
         members.append(chunk)

@@ -1,0 +1,41 @@
+"""Two things that torch leaves undone on a CPU: reusing freed memory, and laying out weights that will not change."""
+
+import ctypes
+import platform
+
+import torch
+from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, and pays a fault for every page of the next one."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
+    if (
+        device.type != "cpu"
+        or platform.machine() not in ("x86_64", "AMD64")
+        or not torch.backends.mkldnn.is_available()
+    ):
+        return False
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+class PrepackedLinear(nn.Module):
+    """A frozen linear layer in oneDNN's own layout, which spares it rearranging the weights at every decoded token."""
+
+    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(dtype), 16)
+        self._bias = None if linear.bias is None else linear.bias.detach().to(dtype, copy=True)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self._weight.dtype)
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
+        return outputs
