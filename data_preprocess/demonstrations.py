@@ -31,8 +31,8 @@ def collect_demonstrations(
     def script(trajectory: Trajectory) -> str:
         queries, turn = _queries(trajectory.question), len(trajectory.turns)
         if turn < len(queries):
-            return dialect.write_search("I need one more fact." if turn else "I should look this up.", queries[turn])
-        return dialect.write_answer("The passage has the answer.", _shown_answer(trajectory) or "")
+            return dialect.write_search(_thought(turn, len(queries)), queries[turn])
+        return dialect.write_answer(_thought(turn, len(queries)), _shown_answer(trajectory) or "")
 
     kept: list[Trajectory] = []
     for start in range(0, len(questions), _BATCH):
@@ -77,6 +77,13 @@ def _queries(question: Question) -> list[str]:
     metadata = question.extra_info.get("metadata")
     queries = metadata.get("search_queries") if isinstance(metadata, dict) else None
     return [str(query) for query in queries] if isinstance(queries, list) and queries else [question.text]
+
+
+def _thought(turn: int, searches: int) -> str:
+    """The first thought is a plan, which the later ones follow: a small model learns when to stop far sooner so."""
+    if turn == 0:
+        return "I can look this up directly." if searches == 1 else "This takes several steps."
+    return "This takes another step." if turn < searches else "I can answer now."
 
 
 def _shown_answer(trajectory: Trajectory) -> str | None:

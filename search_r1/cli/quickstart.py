@@ -31,7 +31,7 @@ actor_rollout_ref.rollout.n_agent=5 actor_rollout_ref.rollout.top_p=1 actor_roll
 trainer.val_before_train=false trainer.logger=[]
 """
 _ON_THE_ENCYCLOPEDIA = (
-    "warm_start.demonstrations=96 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=1e-5"
+    "warm_start.demonstrations=80 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=1e-5"
 )
 _ON_REAL_TEXT = "warm_start.demonstrations=384 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=3e-6"
 _EPISODE_TOKENS = {"encyclopedia": 150, "real text": 240}  # typical, after the instructions
@@ -61,7 +61,7 @@ def quickstart(
     from search_r1.cli.time_estimate import estimate_minutes
 
     minutes = estimate_minutes(config, _EPISODE_TOKENS["real text" if given else "encyclopedia"])
-    say(f"This should take about {minutes} minutes here, downloads aside. If you stop it, the same command goes on.")
+    say(f"This should take about {minutes} min here, downloads aside. If you stop it, the same command goes on.")
     write_json(out / "quickstart.json", record)
     files = ExampleFiles(*given) if given else write_encyclopedia(out / "data")
     with redirect_stdout(sys.stderr):  # the stages' own results are progress here

@@ -27,8 +27,8 @@ def print_summary(out: Path, val_questions: Path) -> None:
         f"RL gained {gained} questions and lost {lost}, against the warm start. "
         f"{with_signal} of its {steps[-1]['step']} steps had non-zero advantages.\n"
     )
-    sample = max(episodes["rl"], key=lambda episode: (episode["reward"], len(episode["turns"])))
-    print(f"A sample episode, answered {'rightly' if sample['reward'] else 'wrongly'}:")
+    sample = next((episode for episode in episodes["rl"] if episode["reward"]), episodes["rl"][0])
+    print("The first episode with a right answer:" if sample["reward"] else "The first episode (none was right):")
     print(textwrap.indent(_transcript(sample), "    "), end="\n\n")
     command = ["--model", out / "model", "--questions", val_questions, "--mode", "rag", "--out", out / "eval" / "rag"]
     limit = f"--limit {summaries['rl']['count']}"

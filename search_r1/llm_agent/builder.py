@@ -1,5 +1,6 @@
 """The one way from checked inputs to an agent, for training, the warm start and evaluation alike."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -31,14 +32,15 @@ def build_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None
     tokenizer = Tokenizer.load(config.actor_rollout_ref.model.path)
     mode: Mode = baseline or ("search" if config.do_search else "direct")
     budget = resolve_budget(config)
-    generation = GenerationConfig(
-        config.agent, replace(budget, searches=0) if baseline else budget, config.retriever.topk, mode, bool(baseline)
-    )
+    generation = GenerationConfig(config.agent, budget, config.retriever.topk, mode, truncation=config.data.truncation)
+    if baseline:
+        generation = replace(generation, budget=replace(budget, searches=0), baseline=True)
     train, val = (
         _fitting(questions, TagDialect(config.agent, tokenizer), generation, config.data.filter_overlong_prompts)
         for questions in (inputs.train_questions, inputs.val_questions)
     )
     budget = resolve_budget(config, len(train))
+    gc.collect()  # reference cycles can keep an earlier agent's models and optimizer alive
     workers = WorkerGroup(
         config, budget, tokenizer, reference=learn and config.uses_reference, critic=learn and config.uses_critic
     )
@@ -64,10 +66,14 @@ def _fitting(
             f"{len(questions) - len(kept)} of {len(questions)} prompts are over {limit.tokens} tokens "
             f"(question {questions[lengths.index(longest)].id} needs {longest})"
         )
-        if not kept or not drop_overlong:
-            other_remedy = ", or set data.filter_overlong_prompts=true" if kept else ""
-            raise UserError(f"{problem}: raise {limit.key}{other_remedy}")
-        say(f"{problem}, and are left out")
+        if kept and drop_overlong:
+            say(f"{problem}, and are left out")
+        elif not drop_overlong and generation.truncation != "error":
+            say(f"{problem}, and lose their {generation.truncation}")
+            kept = [(question, min(length, limit.tokens)) for question, length in zip(questions, lengths, strict=True)]
+        else:
+            other_remedies = ", or set data.filter_overlong_prompts=true or data.truncation" if kept else ""
+            raise UserError(f"{problem}: raise {limit.key}{other_remedies}")
     if kept:
         generation.budget.require_room(max(length for _, length in kept))
     return [question for question, _ in kept]

@@ -11,7 +11,7 @@ from retrieval.client import RetrieverOutage, SearchClient
 from retrieval.passage import Hit
 from search_r1.llm_agent.dialects.tags import SEARCH, Mode, TagDialect, passage_lines
 from verl.config import Budget
-from verl.config.schema import AgentConfig
+from verl.config.schema import AgentConfig, Truncation
 from verl.engine import Engine, Sampling
 from verl.protocol import DataProto
 from verl.tools.base_tool import BaseTool
@@ -32,6 +32,7 @@ class GenerationConfig:
     # A baseline gets its mode's own prompt, and a turn with no answer is followed by an opened answer tag. Without
     # that, a model that was taught to search would score 0 there for its habits and not for what it does not know.
     baseline: bool = False
+    truncation: Truncation = "error"
 
 
 class EngineOwner(Protocol):
@@ -44,7 +45,7 @@ class LLMGenerationManager:
     ) -> None:
         self.config = config
         self.dialect = TagDialect(config.agent, tokenizer)
-        self._tokenizer, self._workers, self._client = tokenizer, actor_rollout_wg, client
+        self._tokenizer, self._workers = tokenizer, actor_rollout_wg
         self._search = SearchTool({"topk": config.topk}, client=client) if client else None
         self._tools: dict[str, BaseTool] = {SEARCH: self._search} if self._search else {}
 
@@ -54,6 +55,7 @@ class LLMGenerationManager:
         for group, (question, context) in enumerate(zip(questions, self._contexts(questions), strict=True)):
             shown = context.shown if context else ""
             ids = self.dialect.prompt(question, self.config.mode, shown, use_stored=not self.config.baseline)
+            ids = self.dialect.shorten(ids, self.config.budget.prompt.tokens, self.config.truncation)
             for sample in range(copies):
                 trajectories.append(Trajectory(question, group, sample, context=context))
                 trajectories[-1].append(Author.PROMPT, ids)
@@ -151,7 +153,7 @@ class LLMGenerationManager:
             try:
                 return await work
             finally:
-                if self._client:
-                    await self._client.aclose()
+                if self._search:
+                    await self._search.aclose()
 
         return asyncio.run(run_then_disconnect())

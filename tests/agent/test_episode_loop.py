@@ -235,3 +235,17 @@ def test_a_tools_error_is_an_observation_but_an_outage_stops_the_loop():
     assert run(KeyError("oops")).executed_calls[0].error == "KeyError: 'oops'"
     with pytest.raises(RetrieverOutage):
         run(RetrieverOutage("down"))
+
+
+def test_a_repeated_query_is_sent_once_a_batch():
+    sent = []
+
+    async def search(query):
+        sent.append(query)
+        return [[]]
+
+    manager = scripted_manager(lambda request: SEARCH, StubClient(search), "max_turns=2")
+    for _ in range(2):
+        data = manager.run_llm_loop(manager.make_prompts([QUESTION] * 2, GREEDY, seed=0, copies=3))
+        assert [len(trajectory.executed_calls) for trajectory in data.trajectories] == [2] * 6
+    assert sent == ["France", "France"]

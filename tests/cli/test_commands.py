@@ -94,7 +94,7 @@ def test_the_quick_start_leaves_its_folders_continues_and_names_a_command_that_w
 ):
     files = ["--corpus", colour_task.index.with_suffix(".jsonl"), "--questions", colour_task.train]
     files += ["--val-questions", colour_task.held_out]
-    small = ["agent.prompt_template={question}", "data.max_response_length=8", "warm_start.demonstrations=8"]
+    small = ["agent.prompt_template={question}", "data.max_response_length=64", "warm_start.demonstrations=8"]
     small += ["trainer.total_training_steps=2", "data.val_data_num=9"]
     command = ["quickstart", "--out", tmp_path, "--model", warm_model, *files, *small]
     search_r1(*command)

@@ -49,7 +49,7 @@ def test_the_quick_start_checks_its_files_first(colour_task, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [(["data.max_start_length=20"], "raise data.max_start_length"), (["data.max_prompt_length=70"], "no room")],
+    [(["data.max_start_length=20"], "raise data.max_start_length"), (["data.max_prompt_length=60"], "no room")],
 )
 def test_prompts_are_measured_before_the_weights_load(colour_task, tiny_model, tmp_path, capsys, settings, message):
     for file in tiny_model.iterdir():

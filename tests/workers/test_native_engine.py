@@ -9,12 +9,18 @@ from transformers import AutoModelForCausalLM
 from verl.engine import GREEDY, Finish, Request, Sampling
 from verl.utils.tokenizer import Tokenizer
 from verl.workers.models import SUPPORTED_MODEL_TYPES, frozen_copy, load_policy
+from verl.workers.rollout import kv_cache
 from verl.workers.rollout.native import NativeEngine
 from verl.workers.rollout.sampler import sample_tokens
 
 from support.models import plain_log_probs, save_tiny_model
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.fixture(autouse=True)
+def a_cache_that_has_to_grow(monkeypatch):
+    monkeypatch.setattr(kv_cache, "_FIRST_CPU_TOKENS", 8)
 
 
 def make_engine(folder, device="cpu", cache_tokens=4096, max_sequences=64, prefill_tokens=150):
@@ -120,3 +126,11 @@ def test_a_nucleus_wider_than_the_shortcut_is_whole():
     logits = -torch.arange(1000.0).expand(2000, 1000) / 1e6
     tokens, _ = sample_tokens(logits, Sampling(1.0, top_p=0.9), torch.arange(1, 2001) / 2000)
     assert set(tokens.tolist()) == set(range(900))
+
+
+def test_room_for_one_and_a_half_episodes_gives_the_same_greedy_tokens(tiny_model):
+    prompts, episode_tokens = [[number] * 40 for number in range(6)], 40 + 3 * 20 + 2 * 3
+    roomy, cramped = make_engine(tiny_model), make_engine(tiny_model, cache_tokens=episode_tokens * 3 // 2)
+    expected, actual = (run_episodes(engine, prompts, turns=3, tokens=20) for engine in (roomy, cramped))
+    assert [ids for ids, _, _ in actual] == [ids for ids, _, _ in expected]
+    assert cramped.computed_tokens > roomy.computed_tokens  # so episodes really were evicted

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from hypothesis import given, strategies
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
+from retrieval.files import UserError
 from verl.config import resolve_budget
 from verl.trainer.ppo.losses import ActorLoss, CriticLoss, supervised_loss
 from verl.utils.tokenizer import Tokenizer
@@ -128,3 +130,48 @@ def test_bf16_arithmetic_does_not_round_small_updates_away(tiny_model):
 
     assert distance_moved("bfloat16") == pytest.approx(distance_moved("float32"), rel=0.05)
     assert distance_moved("float32") > 1
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@given(sequences=token_trees(), tokens=strategies.integers(30, 80), failing_pass=strategies.integers(1, 2))
+def test_running_out_of_memory_in_a_backward_pass_leaves_the_gradient_whole(
+    tiny_model, role, sequences, tokens, failing_pass
+):
+    workers, losses = make_workers(tiny_model)
+    rows = random_rows([*sequences, list(range(100, 200)), list(range(150, 250))])
+    passes = []
+
+    def fail_once(gradient):
+        passes.append(None)
+        if len(passes) == failing_pass:
+            torch.empty(2**60, dtype=torch.uint8)  # the allocator's own error, after the upper layer has its gradient
+
+    workers.learners[role].model.module.base_model.layers[0].mlp.down_proj.weight.register_hook(fail_once)
+    limit = PassLimit(tokens + 40)
+    packed = packed_gradient(workers, role, rows, losses[role], limit)
+    assert limit.tokens <= (tokens + 40) // 2
+    assert_same_gradient(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
+
+
+def test_out_of_memory_is_announced_and_a_row_that_cannot_fit_is_explained(tiny_model, capsys):
+    workers, _ = make_workers(tiny_model)
+
+    def fit_only_30_tokens(module, inputs):
+        if inputs[0].shape[1] > 30:
+            raise torch.OutOfMemoryError
+
+    rows = random_rows([list(range(start, start + 25)) for start in range(8)])
+    expected = workers.compute_log_prob(rows)
+    workers.learners["actor"].model.module.base_model.norm.register_forward_pre_hook(fit_only_30_tokens)
+    torch.testing.assert_close(workers.compute_log_prob(rows), expected)
+    assert "rollout.log_prob_max_token_len_per_gpu" in capsys.readouterr().err
+    with pytest.raises(UserError, match="enable_gradient_checkpointing"):
+        workers.compute_log_prob([Row(list(range(50)), [49])])
+
+
+def test_counted_flops_are_those_that_torch_counts(tiny_model, monkeypatch):
+    monkeypatch.setattr(causal_attention, "_BLOCK_TOKENS", 1)  # so that no masked score is computed
+    workers, _ = make_workers(tiny_model)
+    with FlopCounterMode(display=False) as counter:
+        workers.compute_log_prob(random_rows([list(range(30)), list(range(30)), [*range(10), *range(20)]]))
+    assert workers.learners["actor"].model.forward_flops == pytest.approx(counter.get_total_flops(), rel=1e-3)

@@ -162,9 +162,10 @@ _KNOWN_KEYS = (*_schema_keys(Config), *ALIASES, *INERT)
 def _require_known(key: str) -> None:
     if key in _KNOWN_KEYS:
         return
-    # A right name under the wrong section is a likelier slip than a misspelt name.
+    # Unless a key is spelt nearly alike, a right name under the wrong section is the likelier slip.
+    alike = difflib.get_close_matches(key, _KNOWN_KEYS, cutoff=0.9)
     same_name = [known for known in _KNOWN_KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    (nearest,) = difflib.get_close_matches(key, same_name or _KNOWN_KEYS, n=1, cutoff=0)
+    (nearest,) = difflib.get_close_matches(key, alike or same_name or _KNOWN_KEYS, n=1, cutoff=0)
     raise UserError(f"unknown key {key}: did you mean {nearest}?")
 
 

@@ -33,6 +33,7 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 TextList = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Template = Annotated[str, AfterValidator(_has_question)]
 SampleSize = Annotated[Count | None, BeforeValidator(lambda size: None if size == -1 else size)]
+Truncation = Literal["error", "left", "right", "middle"]
 KLEstimator = Literal["kl", "abs", "mse", "low_var_kl"]
 
 
@@ -72,6 +73,7 @@ class DataConfig:
     max_start_length: Count | None
     max_obs_length: Count
     filter_overlong_prompts: bool
+    truncation: Truncation
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,15 @@ class ActorConfig(LearnerConfig):
 class CriticConfig(LearnerConfig):
     model: ModelConfig
     cliprange_value: Positive
+    forward_micro_batch_size: Count | None
+    forward_max_token_len_per_gpu: Count | None
 
 
 @dataclass(frozen=True)
 class LogProbConfig:
     log_prob_micro_batch_size: Count | None
     log_prob_max_token_len_per_gpu: Count | None
+    log_prob_use_dynamic_bsz: bool
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ ALIASES = {
     f"{_A}.actor.ppo_micro_batch_size_per_gpu": f"{_A}.actor.ppo_micro_batch_size",
     f"{_A}.rollout.log_prob_micro_batch_size_per_gpu": f"{_A}.rollout.log_prob_micro_batch_size",
     f"{_A}.ref.log_prob_micro_batch_size_per_gpu": f"{_A}.ref.log_prob_micro_batch_size",
+    "critic.forward_micro_batch_size_per_gpu": "critic.forward_micro_batch_size",
     "critic.ppo_micro_batch_size_per_gpu": "critic.ppo_micro_batch_size",
 }
 
@@ -56,6 +57,7 @@ def keep_one_group_size(settings: dict[str, Any], given: list[str]) -> str | Non
 def why_idle(key: str, config: Config) -> str | None:
     """The reason that one of our own keys does nothing under `config`, if so."""
     actor, algorithm = config.actor_rollout_ref.actor, config.algorithm
+    rollout, ref = config.actor_rollout_ref.rollout, config.actor_rollout_ref.ref
     rules = [
         (not config.uses_critic, ["critic.*", "*.gamma", "*.lam", "*.critic_warmup"], "GRPO has no critic"),
         (not actor.use_kl_loss, [f"{_A}.actor.kl_loss_*"], "use_kl_loss is false"),
@@ -64,13 +66,12 @@ def why_idle(key: str, config: Config) -> str | None:
         (not config.uses_reference, [f"{_A}.ref.*"], "no KL term needs a reference model"),
         (not config.do_search, ["retriever.*", "max_turns", "data.max_obs_length"], "do_search is false"),
         (config.retriever.index is not None, ["retriever.url"], "retriever.index is set"),
-        (actor.use_dynamic_bsz, [f"{_A}.*_micro_batch_size"], "use_dynamic_bsz is true"),
-        (config.critic.use_dynamic_bsz, ["critic.ppo_micro_batch_size"], "use_dynamic_bsz is true"),
-        (
-            not config.actor_rollout_ref.rollout.val_kwargs.do_sample,
-            ["*.val_kwargs.t*"],
-            "val_kwargs.do_sample is false",
-        ),
+        (actor.use_dynamic_bsz, [f"{_A}.actor.*_micro_batch_size"], "use_dynamic_bsz is true"),
+        (rollout.log_prob_use_dynamic_bsz, [f"{_A}.rollout.*_micro_batch_size"], "use_dynamic_bsz is true"),
+        (ref.log_prob_use_dynamic_bsz, [f"{_A}.ref.*_micro_batch_size"], "use_dynamic_bsz is true"),
+        (config.critic.use_dynamic_bsz, ["critic.*_micro_batch_size"], "use_dynamic_bsz is true"),
+        (config.data.filter_overlong_prompts, ["data.truncation"], "overlong prompts are left out"),
+        (not rollout.val_kwargs.do_sample, ["*.val_kwargs.t*"], "val_kwargs.do_sample is false"),
     ]
     for applies, patterns, reason in rules:
         if applies and any(fnmatchcase(key, pattern) for pattern in patterns):

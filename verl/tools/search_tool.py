@@ -1,5 +1,6 @@
 """Search, as a tool."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,9 +17,22 @@ class SearchTool(BaseTool):
     ) -> None:
         super().__init__(config, tool_schema)
         self._client = client
+        self._searches: dict[str, asyncio.Task[list[list[Hit]]]] = {}
 
     async def search(self, queries: Sequence[str]) -> list[list[Hit]]:
-        return await self._client.search(queries, self.config["topk"])
+        """Until `aclose`, each query is sent once. A group's rollouts often repeat one, and then share its passages."""
+        for query in queries:
+            if query not in self._searches:
+                self._searches[query] = asyncio.create_task(self._client.search([query], self.config["topk"]))
+        replies = await asyncio.gather(*(asyncio.shield(self._searches[query]) for query in queries))
+        return [hits for (hits,) in replies]
+
+    async def aclose(self) -> None:
+        searches, self._searches = self._searches, {}
+        for search in searches.values():
+            search.cancel()
+        await asyncio.gather(*searches.values(), return_exceptions=True)
+        await self._client.aclose()
 
     async def execute(
         self, instance_id: str, parameters: Mapping[str, Any], **kwargs: Any

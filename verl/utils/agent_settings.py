@@ -12,7 +12,15 @@ from verl.utils.hub import locate_model
 
 FORMAT_VERSION = 1
 _FILE = "search_r1.json"
-_RECORDED = ("agent.", "do_search", "retriever.", "max_turns", "data.max_", "actor_rollout_ref.rollout.max_model_len")
+_RECORDED = (
+    "agent.",
+    "do_search",
+    "retriever.",
+    "max_turns",
+    "data.max_",
+    "data.truncation",
+    "actor_rollout_ref.rollout.max_model_len",
+)
 
 
 def agent_settings(config: Config, questions: Sequence[Question], length_scope: str) -> dict[str, Any]:

@@ -4,12 +4,15 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 
-def parameter_count(model_config: Any) -> int:
-    with torch.device("meta"):
-        return sum(weight.numel() for weight in AutoModelForCausalLM.from_config(model_config).parameters())
+def forward_flops(model_config: Any, tokens: int, attended_pairs: int, logit_rows: int) -> int:
+    """Of the matrix products in a forward pass. A backward pass takes twice as many; recomputation is not counted."""
+    hidden, heads = model_config.hidden_size, model_config.num_attention_heads
+    width = getattr(model_config, "head_dim", None) or hidden // heads
+    weights = hidden * (2 * width * (heads + model_config.num_key_value_heads) + 3 * model_config.intermediate_size)
+    layer = 2 * tokens * weights + 4 * attended_pairs * heads * width
+    return int(model_config.num_hidden_layers * layer + 2 * logit_rows * hidden * model_config.vocab_size)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:

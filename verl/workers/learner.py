@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl.config.schema import LearnerConfig
+from verl.workers.out_of_memory import shrinking_on_out_of_memory
 from verl.workers.packing import PassLimit
 from verl.workers.token_models import Row, TokenModel
 
@@ -43,6 +44,11 @@ class Learner:
         return figures | {"grad_norm": grad_norm, "skipped_updates": float(not finite)}
 
     def accumulate_gradient(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
+        contexts = [row.context for row in rows]
+        return shrinking_on_out_of_memory(lambda: self._accumulate_from_zero(rows, loss), contexts, self.limit)
+
+    def _accumulate_from_zero(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
+        self._optimizer.zero_grad()  # a backward pass that ran out of memory has left part of a gradient
         totals: dict[str, float] = defaultdict(float)
         self.model.module.train()  # only gradient checkpointing reads this: no dropout is ever applied
         for indices, outputs in self.model.passes(rows, self.limit):

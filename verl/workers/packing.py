@@ -6,6 +6,7 @@ row before.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,12 +15,13 @@ from torch import Tensor
 from verl.workers.tree_attention import Segment, tree_attention
 
 
-@dataclass(frozen=True)
+@dataclass
 class PassLimit:
     """The most that one forward pass takes. A row longer than `tokens` goes alone, uncut."""
 
     tokens: int
     rows: int | None = None
+    key: str = "ppo_max_token_len_per_gpu"  # the setting behind `tokens`
 
 
 def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterator[list[int]]:
@@ -36,6 +38,12 @@ def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterat
         tokens += added
     if current:
         yield current
+
+
+def tokens_per_pass(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterator[int]:
+    for indices in split_into_passes(rows, limit):
+        members = [(), *(rows[index] for index in indices)]
+        yield sum(len(row) - _shared_length(previous, row) for previous, row in pairwise(members))
 
 
 class PrefixTree:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from verl.config import Budget, Config
-from verl.config.schema import LearnerConfig, LogProbConfig
+from verl.config.schema import CriticConfig, LearnerConfig, LogProbConfig
 from verl.engine import Engine
 from verl.protocol import DataProto
 from verl.utils.tokenizer import Tokenizer
@@ -42,16 +42,23 @@ class WorkerGroup:
 
         actor = Policy(load_policy(model.path, self.device), self.dtype, temperature)
         self.learners: dict[Role, Learner] = {
-            "actor": self._learner(actor, self._config.actor, model.enable_gradient_checkpointing)
+            "actor": self._learner(
+                actor, self._config.actor, "actor_rollout_ref.actor", model.enable_gradient_checkpointing
+            )
         }
         if critic:
             values = Critic(load_critic(config.critic.model.path, self.device), self.dtype)
             self.learners["critic"] = self._learner(
-                values, config.critic, config.critic.model.enable_gradient_checkpointing
+                values, config.critic, "critic", config.critic.model.enable_gradient_checkpointing
             )
         self._reference = None
         if reference:
             self._reference = Policy(frozen_copy(actor.module, self.dtype, keep_head=True), self.dtype, temperature)
+        self._scoring_limits = {
+            "actor": self._log_prob_limit(self._config.rollout, "rollout"),
+            "ref": self._log_prob_limit(self._config.ref, "ref"),
+            "critic": self._values_limit(config.critic),
+        }
 
     @contextmanager
     def sampling(self) -> Iterator[Engine]:
@@ -79,16 +86,15 @@ class WorkerGroup:
         return prompts
 
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
-        return self.learners["actor"].model.predict(rows, self._scoring_limit(self._config.rollout), "log_probs")
+        return self.learners["actor"].model.predict(rows, self._scoring_limits["actor"], "log_probs")
 
     def compute_ref_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
         if self._reference is None:
             raise RuntimeError("this worker group was built without a reference model")
-        return self._reference.predict(rows, self._scoring_limit(self._config.ref), "log_probs")
+        return self._reference.predict(rows, self._scoring_limits["ref"], "log_probs")
 
     def compute_values(self, rows: Sequence[Row]) -> list[Tensor]:
-        critic = self.learners["critic"]
-        return critic.model.predict(rows, critic.limit, "values")
+        return self.learners["critic"].model.predict(rows, self._scoring_limits["critic"], "values")
 
     def update(self, role: Role, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
         return self.learners[role].update(rows, loss, lr)
@@ -104,13 +110,19 @@ class WorkerGroup:
         for role, learner in self.learners.items():
             learner.load_state_dict(state[role])
 
-    def _learner(self, model: Policy | Critic, config: LearnerConfig, recompute: bool) -> Learner:
-        limit = self._limit(config.ppo_max_token_len_per_gpu, config.ppo_micro_batch_size, config.use_dynamic_bsz)
+    def _learner(self, model: Policy | Critic, config: LearnerConfig, section: str, recompute: bool) -> Learner:
+        rows = None if config.use_dynamic_bsz else config.ppo_micro_batch_size
+        limit = self._limit(config.ppo_max_token_len_per_gpu, rows, f"{section}.ppo_max_token_len_per_gpu")
         return Learner(model, config, limit, recompute)
 
-    def _scoring_limit(self, config: LogProbConfig) -> PassLimit:
-        dynamic = self._config.actor.use_dynamic_bsz
-        return self._limit(config.log_prob_max_token_len_per_gpu, config.log_prob_micro_batch_size, dynamic)
+    def _log_prob_limit(self, config: LogProbConfig, section: str) -> PassLimit:
+        rows = None if config.log_prob_use_dynamic_bsz else config.log_prob_micro_batch_size
+        key = f"actor_rollout_ref.{section}.log_prob_max_token_len_per_gpu"
+        return self._limit(config.log_prob_max_token_len_per_gpu, rows, key)
 
-    def _limit(self, tokens: int | None, rows: int | None, dynamic: bool) -> PassLimit:
-        return PassLimit(tokens or _PASS_TOKENS[self.device.type], None if dynamic else rows)
+    def _values_limit(self, config: CriticConfig) -> PassLimit:
+        rows = None if config.use_dynamic_bsz else config.forward_micro_batch_size
+        return self._limit(config.forward_max_token_len_per_gpu, rows, "critic.forward_max_token_len_per_gpu")
+
+    def _limit(self, tokens: int | None, rows: int | None, key: str) -> PassLimit:
+        return PassLimit(tokens or _PASS_TOKENS[self.device.type], rows, key)

@@ -1,10 +1,11 @@
 """Search-R1's tags: the policy writes <search> and <answer>, and passages come back in <information>."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from retrieval.passage import Hit
-from verl.config.schema import AgentConfig
+from verl.config.schema import AgentConfig, Truncation
 from verl.trajectory import Call, Question, Turn
 from verl.utils.prompts import prompt_messages
 from verl.utils.tokenizer import Tokenizer
@@ -37,6 +38,16 @@ class TagDialect:
         if use_stored and config.prompt_template is not None:
             template = config.prompt_template
         return self._tokenizer.encode_chat(prompt_messages(config, template, question.text, context))
+
+    def shorten(self, prompt: list[int], limit: int, truncation: Truncation) -> list[int]:
+        """Cut the named side of a prompt that is over `limit`. The marker that opens the reply always stays."""
+        if len(prompt) <= limit or truncation == "error":
+            return prompt
+        empty = self._tokenizer.encode_chat([{"role": "user", "content": ""}])
+        pairs = zip(reversed(prompt), reversed(empty), strict=False)
+        marker = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        tail = min(limit, max(marker, {"left": limit, "middle": limit // 2, "right": 0}[truncation]))
+        return prompt[: limit - tail] + prompt[len(prompt) - tail :]
 
     def read(self, ids: Sequence[int], after_answer_cue: bool = False) -> Turn:
         """The action is the earliest complete pair of search or answer tags."""

@@ -39,7 +39,8 @@ data:
   max_response_length: 500
   max_start_length: null               # a tighter limit on the question's prompt
   max_obs_length: 500                  # tokens an observation, tags included
-  filter_overlong_prompts: false       # false: a prompt over the limit is an error
+  filter_overlong_prompts: false       # leave out questions whose prompt is over the limit
+  truncation: error                    # else such a prompt is an error, or loses its left, right or middle
 
 actor_rollout_ref:
   model:
@@ -77,6 +78,7 @@ actor_rollout_ref:
     kv_cache_tokens: null              # its exact size; null: that share, or 2 GB on a CPU
     log_prob_micro_batch_size: null
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+    log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
     val_kwargs:                        # validation and `eval`
       do_sample: false
       temperature: 1.0
@@ -85,6 +87,7 @@ actor_rollout_ref:
   ref:
     log_prob_micro_batch_size: null
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
+    log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
 
 critic:                                # with algorithm.adv_estimator=gae
   model:
@@ -101,6 +104,8 @@ critic:                                # with algorithm.adv_estimator=gae
   ppo_micro_batch_size: null
   ppo_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
   use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+  forward_micro_batch_size: ${critic.ppo_micro_batch_size}
+  forward_max_token_len_per_gpu: ${critic.ppo_max_token_len_per_gpu}
   cliprange_value: 0.5
 
 algorithm:

@@ -13,6 +13,7 @@ from verl.workers.models import Model
 from verl.workers.rollout.scheduler import Chunk
 
 _CPU_CACHE_BYTES = 2 * 2**30
+_FIRST_CPU_TOKENS = 4096
 _MAX_CPU_TOKENS = 2**20  # for a tiny model, the index would otherwise outweigh the tensors
 # Keys and values are gathered for a few sequences at a time: on a CPU, few enough to stay in its own cache.
 _GATHER_BYTES = {"cpu": 4 * 2**20, "cuda": 512 * 2**20}
@@ -23,10 +24,25 @@ class KVCache:
     """A slot also keeps its token's last hidden state, so a context that is wholly cached needs no forward pass."""
 
     def __init__(self, model: Model, capacity: int) -> None:
-        shape = (capacity, *_slot_shape(model))
+        self._capacity = capacity
+        # A GPU's share is taken at once. A CPU's memory is the user's too, so there the cache grows as it fills.
+        size = min(capacity, _FIRST_CPU_TOKENS) if model.device.type == "cpu" else capacity
         options = {"dtype": model.dtype, "device": model.device}
-        self.layers = [torch.empty(shape, **options) for _ in range(model.config.num_hidden_layers)]
-        self.hidden = torch.empty(capacity, model.config.hidden_size, **options)
+        self.layers = [torch.empty(size, *_slot_shape(model), **options) for _ in range(model.config.num_hidden_layers)]
+        self.hidden = torch.empty(size, model.config.hidden_size, **options)
+
+    def reserve(self, slots: int) -> None:
+        if slots > len(self.hidden):
+            size = min(self._capacity, max(slots, 2 * len(self.hidden)))
+            self.hidden = _grown(self.hidden, size)
+            for layer in range(len(self.layers)):
+                self.layers[layer] = _grown(self.layers[layer], size)
+
+
+def _grown(tensor: Tensor, size: int) -> Tensor:
+    larger = tensor.new_empty(size, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
+    return larger
 
 
 def cache_capacity(model: Model, gpu_share: float) -> int:
@@ -62,6 +78,7 @@ class CachedLayout:
         self.ids = torch.tensor([token for chunk in chunks for token in chunk.ids], device=device)
         self.positions = torch.from_numpy(np.concatenate(positions)).to(device)
         self.slots = torch.from_numpy(np.concatenate([chunk.slots[-len(chunk.ids) :] for chunk in chunks])).to(device)
+        cache.reserve(int(self.slots.max()) + 1)
         self._blocks: list[_Block] = []
         for members in _similar_chunks(chunks, _GATHER_BYTES[device.type] // cache.layers[0][0].nbytes):
             self._blocks.append(self._block(members, self._blocks[-1].tokens.stop if self._blocks else 0))

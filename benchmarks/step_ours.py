@@ -1,0 +1,61 @@
+"""Our side of `step.py`: the calls that `RayPPOTrainer.fit` makes, without its logging."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from unittest import mock
+
+from safetensors.torch import load_model
+from step_workload import REFERENCE, ROLLOUTS, Batch, Setup, only
+
+from search_r1.llm_agent.builder import Agent, build_agent
+from verl.engine import Sampling
+from verl.protocol import DataProto
+from verl.trainer.ppo.learning import Learning
+from verl.trainer.ppo.metrics import StepRecord
+from verl.utils.reward_manager import RewardManager
+from verl.workers.rollout import native
+
+
+def rollouts(agent: Agent, batch: Batch) -> DataProto:
+    prompts = agent.manager.make_prompts(batch.questions, Sampling(1.0), batch.seed, ROLLOUTS)
+    with _replaying(batch) if batch.recorded else nullcontext():
+        return agent.manager.run_llm_loop(prompts)
+
+
+def run(setup: Setup, kl: bool, batches: Iterator[Batch], report: Callable[..., None]) -> None:
+    inputs = setup.inputs(REFERENCE, kl)
+    agent = build_agent(inputs, learn=True)
+    actor = agent.workers.learners["actor"].model
+    load_model(actor.module, setup.model / "model.safetensors")
+    learning, score = Learning(inputs.config, agent.budget, agent.workers, total_steps=1), RewardManager()
+    for batch in batches:
+        record, flops_before = StepRecord(1, batch.seed), actor.forward_flops
+        with record.timing("step"):
+            with record.timing("gen"):
+                data = rollouts(agent, batch)
+            score(data.trajectories)
+            learning.compute_advantages(data, record)
+            learning.update_actor(data, record)
+        phases = {"step": "step", "sampling": "gen", "reference": "ref", "training": "update_actor"}
+        report(
+            data.trajectories,
+            {f"{name}_s": record.metrics.get(f"timing_s/{key}", 0.0) for name, key in phases.items()},
+            training_flops=3 * (actor.forward_flops - flops_before),
+            grad_norm=record.metrics["actor/grad_norm"],
+        )
+
+
+def _replaying(batch: Batch):
+    """Hold the engine to the recorded tokens, after it has computed the logits for them."""
+    recorded = {(each.group, each.sample): each.ids for each in batch.recorded}
+    sample, draw = native.NativeEngine._sample, native.sample_tokens
+
+    def sample_recorded(engine, jobs, sampling):
+        tokens = [recorded[job.episode][len(job.ids)] for job in jobs]
+        native.sample_tokens = lambda logits, *rest: draw(only(tokens, logits), *rest)
+        try:
+            sample(engine, jobs, sampling)
+        finally:
+            native.sample_tokens = draw
+
+    return mock.patch.object(native.NativeEngine, "_sample", sample_recorded)

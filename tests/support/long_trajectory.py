@@ -1,0 +1,103 @@
+"""Sample and train one 10-search trajectory with Qwen's vocabulary, and print its size and memory as JSON.
+
+PYTHONPATH=tests python -m support.long_trajectory 30720
+"""
+
+import asyncio
+import json
+import random
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from search_r1.llm_agent.builder import build_agent
+from verl.engine import Request, Sampling
+from verl.protocol import DataProto
+from verl.trainer.ppo.learning import Learning
+from verl.trainer.ppo.metrics import StepRecord
+from verl.trajectory import Author, Question, Trajectory
+from verl.utils.preflight import RunInputs
+
+from support.models import save_tiny_model
+from support.runs import A, configure
+
+QWEN_VOCABULARY = 151_936
+SEARCHES = 10
+
+
+class LargestTensor(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor):
+                self.bytes = max(self.bytes, tensor.nbytes if tensor.is_mkldnn else tensor.untyped_storage().nbytes())
+        return result
+
+
+async def scripted_lengths(engine, trajectory, turn_tokens, observation_tokens, searches, vocabulary):
+    """The model samples every policy token. Only the lengths are scripted, and the observations are random ids."""
+    episode = (trajectory.group, trajectory.sample)
+    randomness = random.Random(str(episode))
+    for turn in range(searches + 1):
+        if turn:
+            trajectory.append(Author.TOOL, [randomness.randrange(vocabulary) for _ in range(observation_tokens)])
+        end = len(trajectory.ids) + turn_tokens
+        while len(trajectory.ids) < end:  # an end token does not shorten the turn
+            request = Request(
+                tuple(trajectory.ids), Sampling(1.0), end - len(trajectory.ids), randomness.getrandbits(32), episode
+            )
+            completion = await engine.generate(request)
+            trajectory.append(Author.POLICY, completion.ids, completion.log_probs)
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def main(tokens):
+    with tempfile.TemporaryDirectory() as folder:
+        save_tiny_model(
+            folder, model_type="qwen2", vocab_size=QWEN_VOCABULARY, hidden_size=64, intermediate_size=256, head_dim=16
+        )
+        settings = [
+            "--config-name=response_30720",
+            f"{A}.model.path={folder}",
+            f"{A}.model.dtype=float32",
+            "trainer.device=cpu",
+        ]
+        config = configure(folder, *settings, "algorithm.adv_estimator=grpo", f"{A}.actor.use_kl_loss=true")
+        agent = build_agent(RunInputs(config, [], [], None), learn=True)
+    Path("/proc/self/clear_refs").write_text("5")  # the peak counts from here, with the weights loaded
+    with_weights, start = memory("VmRSS"), time.perf_counter()
+
+    turn_tokens, observation_tokens = tokens * 2 // 3 // (SEARCHES + 1), tokens * 3 // 10 // SEARCHES
+    trajectory = Trajectory(Question("q", "?", ("a",), "nq"), 0, reward=1.0)
+    trajectory.append(Author.PROMPT, range(tokens - (SEARCHES + 1) * turn_tokens - SEARCHES * observation_tokens))
+    data, record, learning = DataProto([trajectory]), StepRecord(1, 0), Learning(config, agent.budget, agent.workers, 1)
+    with LargestTensor() as largest:
+        with agent.workers.sampling() as engine:
+            asyncio.run(
+                scripted_lengths(engine, trajectory, turn_tokens, observation_tokens, SEARCHES, QWEN_VOCABULARY)
+            )
+        learning.compute_advantages(data, record)
+        learning.update_actor(data, record)
+    figures = {
+        "tokens": len(trajectory.ids),
+        "policy_tokens": len(trajectory.log_probs),
+        "peak_bytes": memory("VmHWM"),
+        "bytes_above_weights": memory("VmHWM") - with_weights,
+        "largest_tensor_bytes": largest.bytes,
+        "seconds": round(time.perf_counter() - start),
+    }
+    print(json.dumps(figures | record.metrics))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

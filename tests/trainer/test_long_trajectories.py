@@ -1,0 +1,85 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from retrieval.files import write_jsonl
+from search_r1.llm_agent.builder import build_agent
+from verl.config import load_config, resolve_budget
+from verl.engine import GREEDY
+from verl.trainer.main_ppo import train
+from verl.trajectory import Question
+from verl.utils.preflight import RunInputs
+from verl.workers.packing import PassLimit, split_into_passes
+
+from support.runs import A, configure, read_rows
+from support.scripted import index_of
+
+
+def measure(tokens):
+    command = [sys.executable, "-m", "support.long_trajectory", str(tokens)]
+    return json.loads(subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
+def test_a_30720_token_trajectory_samples_and_trains_in_little_memory():
+    short, long = measure(3000), measure(30720)
+    print(short, long)
+    assert long["tokens"] == 30720 and long["policy_tokens"] >= 20_000
+    assert long["actor/grad_norm"] > 0 and long["actor/sampler_gap"] < 1e-3
+    assert long["peak_bytes"] < 6e9
+    assert long["largest_tensor_bytes"] <= 512e6
+    assert long["bytes_above_weights"] <= 12 * short["bytes_above_weights"]
+
+
+@pytest.mark.parametrize(
+    ("response", "model_length", "token_budget"),
+    [(4096, 8192, 8000), (20480, 32768, 23000), (20480, 32768, 16000), (30720, 32768, 23000)],
+)
+def test_long_settings_are_accepted_and_train(tiny_model, tmp_path, response, model_length, token_budget):
+    write_jsonl(tmp_path / "questions.jsonl", [{"question": "Where?", "golden_answers": ["Paris"]}] * 2)
+    budgets = [f"{A}.actor.ppo", "critic.ppo", "critic.forward", f"{A}.ref.log_prob", f"{A}.rollout.log_prob"]
+    settings = [f"{owner}_max_token_len_per_gpu={token_budget}" for owner in budgets]
+    settings += ["data.max_prompt_length=2048", f"data.max_response_length={response}", "max_turns=1"]
+    settings += [f"{A}.rollout.max_model_len={model_length}", f"{A}.actor.use_dynamic_bsz=true"]
+    settings += [f"data.train_files={tmp_path / 'questions.jsonl'}", f"retriever.index={index_of(tmp_path)}"]
+    config = configure(tiny_model, *settings, "trainer.total_training_steps=1", f"trainer.default_local_dir={tmp_path}")
+    assert resolve_budget(config).room(2048, 2048).tokens == response
+    train(config)
+    (metrics,) = read_rows(tmp_path / "metrics.jsonl")
+    assert metrics["actor/grad_norm"] > 0 and metrics["actor/skipped_updates"] == metrics["critic/skipped_updates"] == 0
+
+
+@pytest.mark.parametrize("response", [4096, 20480, 30720])
+def test_a_preset_has_room_for_all_its_searches(response):
+    config = load_config([f"--config-name=response_{response}"])
+    budget = resolve_budget(config)
+    assert (budget.room(2048, 2048).tokens, config.retriever.topk) == (response, 5)
+    assert budget.searches >= 5 and budget.searches * (budget.observation_tokens + 200) < response
+
+
+def test_a_row_over_the_token_budget_goes_alone_and_uncut():
+    rows = [[1] * 4, [2] * 50, [3] * 4, [4] * 4]
+    assert list(split_into_passes(rows, PassLimit(tokens=10))) == [[0], [1], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "kept"),
+    [
+        ("data.filter_overlong_prompts=true", None),
+        ("data.truncation=left", "9" * 27),
+        ("data.truncation=right", "<|im_start|>user\n" + "0" * 21),
+        ("data.truncation=middle", "<|im_start|>user\n" + "0" * 14 + "9" * 7),
+    ],
+)
+def test_an_overlong_prompt_is_left_out_or_cut(tiny_model, capsys, setting, kept):
+    config = configure(tiny_model, "agent.prompt_template={question}", "data.max_start_length=40", setting)
+    questions = [Question("short", "Why?", ("a",), "nq"), Question("long", "0" * 50 + "9" * 50, ("a",), "nq")]
+    agent = build_agent(RunInputs(config, questions, [], None))
+    prompts = agent.manager.make_prompts(agent.train_questions, GREEDY, 0).trajectories
+    texts = [agent.tokenizer.decode(each.ids).removesuffix("<|im_end|>\n<|im_start|>assistant\n") for each in prompts]
+    assert texts == ["<|im_start|>user\nWhy?", *([kept] if kept else [])]
+    assert "1 of 2 prompts are over 40 tokens (question long" in capsys.readouterr().err
