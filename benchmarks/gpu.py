@@ -46,7 +46,11 @@ QWEN_3B = {
 FULL = {"questions": 16, "prompt": 160, "turn": 100, "observation": 500}
 TINY = {"questions": 2, "prompt": 16, "turn": 8, "observation": 50}
 ROLLOUTS, SEARCHES = 5, 2
-RECIPE = ["algorithm.adv_estimator=grpo", "actor_rollout_ref.actor.use_kl_loss=true", "actor_rollout_ref.model.enable_gradient_checkpointing=true"]
+RECIPE = [
+    "algorithm.adv_estimator=grpo",
+    "actor_rollout_ref.actor.use_kl_loss=true",
+    "actor_rollout_ref.model.enable_gradient_checkpointing=true",
+]
 
 
 def step(agent, learning, sizes, number, peak_flops):

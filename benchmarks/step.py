@@ -119,8 +119,9 @@ def print_tables(results: dict) -> None:
         print(f"{'':14}   step (min-max)  sampling reference training  of matmul  peak GB  tokens, distinct, groups")
         for workload in ("live", "replayed"):
             for side, row in result[workload].items():
+                fastest, slowest = row["step_s_range"]
                 print(
-                    f"{workload:9}{side:5}{row['step_s']:6.1f} ({row['step_s_range'][0]:5.1f}-{row['step_s_range'][1]:5.1f})",
+                    f"{workload:9}{side:5}{row['step_s']:6.1f} ({fastest:5.1f}-{slowest:5.1f})",
                     *(f"{row[phase]:8.1f}" for phase in PHASES[1:]),
                     f"{row['training_share_of_matmul_rate']:10.0%} {row['peak_gb']:8.1f} ",
                     *(row[name] for name in ("tokens", "distinct_rollouts", "groups_with_advantage")),
