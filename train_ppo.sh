@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # PPO with the Search-R1 paper's recipe. Start `bash retrieval_launch.sh` first, or pass retriever.index=DIR.
-# Extra key=value arguments win over those below:
+# The batch (512), turns (4), passages (3) and lengths are the defaults in verl/trainer/config/ppo_trainer.yaml, and
+# are left out here so that --config-name can change them. Extra key=value arguments win over those below:
 #   DATA_DIR=data/my_questions bash train_ppo.sh actor_rollout_ref.model.path=Qwen/Qwen2.5-7B-Instruct
 set -euo pipefail
 source "$(dirname "$0")/scripts/activate.sh"
@@ -10,14 +11,7 @@ data_dir="${DATA_DIR:-data/nq_search}"
 exec python -m verl.trainer.main_ppo \
     data.train_files="$data_dir/train.parquet" \
     data.val_files="$data_dir/test.parquet" \
-    data.train_batch_size=512 \
-    data.val_batch_size=256 \
-    data.max_prompt_length=4096 \
-    data.max_response_length=500 \
     data.max_start_length=2048 \
-    data.max_obs_length=500 \
-    max_turns=4 \
-    retriever.topk=3 \
     actor_rollout_ref.model.path="${BASE_MODEL:-Qwen/Qwen2.5-3B-Instruct}" \
     actor_rollout_ref.model.enable_gradient_checkpointing=true \
     actor_rollout_ref.actor.optim.lr=1e-6 \

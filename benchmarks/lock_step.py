@@ -11,9 +11,7 @@ from verl.trajectory import Author, Trajectory
 from verl.utils.tokenizer import Tokenizer
 
 
-def lock_step_rollouts(
-    model, tokenizer: Tokenizer, manager: LLMGenerationManager, batch: Batch, dtype: torch.dtype
-) -> list[Trajectory]:
+def lock_step_rollouts(model, tokenizer: Tokenizer, manager: LLMGenerationManager, batch: Batch) -> list[Trajectory]:
     """`manager` only renders prompts and runs searches, so that both sides see the same text."""
     budget, dialect = manager.config.budget, manager.dialect
     trajectories = manager.make_prompts(batch.questions, Sampling(1.0), batch.seed, budget.group_size).trajectories
@@ -22,8 +20,7 @@ def lock_step_rollouts(
     for number in range(budget.searches + 1):
         forced = [policy_turns(batch.recorded[row])[number] for row in active] if batch.recorded else None
         contexts = [trajectories[row].ids for row in active]
-        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):  # held open, so weights are cast once a turn
-            completions = _generate(model, tokenizer, contexts, dialect.stop_strings, budget.turn_tokens, forced)
+        completions = _generate(model, tokenizer, contexts, dialect.stop_strings, budget.turn_tokens, forced)
         for row, ids in zip(active, completions, strict=True):
             trajectories[row].append(Author.POLICY, ids, [0.0] * len(ids))
             trajectories[row].turns.append(dialect.read(ids[:-1] if ids[-1] in tokenizer.end_ids else ids))

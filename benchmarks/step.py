@@ -11,11 +11,13 @@ import argparse
 import functools
 import importlib
 import json
+import math
 import multiprocessing
 import re
 import statistics
 import sys
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -77,6 +79,8 @@ def compare(setup: Setup, kl: bool, first: Batch, batches: dict[str, list[Batch]
             "trl": stack.enter_context(trainer("trl", setup, kl, micro_batch=micro_batch)),
         }
         first_steps = {side: step(first) for side, step in sides.items()}
+        if not math.isclose(*(figures["grad_norm"] for figures in first_steps.values()), rel_tol=0.05):
+            raise RuntimeError(f"the two trainers do not compute one gradient: {first_steps}")
         for repeat in zip(*batches.values(), strict=True):
             rates.append(matmul_rate(CPU, getattr(torch, setup.dtype)))
             for workload, batch in zip(batches, repeat, strict=True):
@@ -90,6 +94,10 @@ def compare(setup: Setup, kl: bool, first: Batch, batches: dict[str, list[Batch]
     return {
         "speedup": speedups["live"],
         "replayed_speedup": speedups["replayed"],
+        "speedup_by_batch": {
+            name: [theirs["step_s"] / ours["step_s"] for ours, theirs in zip(each["ours"], each["trl"], strict=True)]
+            for name, each in runs.items()
+        },
         "matmul_gflops": rate / 1e9,
         "first_grad_norm": {side: figures["grad_norm"] for side, figures in first_steps.items()},
         **result,
@@ -156,10 +164,11 @@ def _prepare(setup: Setup) -> None:
 
 def main() -> None:
     parser = setup_parser(__doc__)
-    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[1], help="of several, the fastest is taken")
+    parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[1, 2, 5], help="the fastest is taken")
+    parser.add_argument("--trl-stock-allocator", action="store_true", help="leave glibc's malloc as it is for TRL")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    setup = prepared_setup(arguments)
+    setup = replace(prepared_setup(arguments), tune_trl_allocator=not arguments.trl_stock_allocator)
     agent, inputs = recording_agent(setup)
     seeds = range(1, arguments.repeats + 1)
     first = replayed_batch(agent, inputs, seed=0)

@@ -10,7 +10,7 @@ from datasets import Dataset
 from lock_step import lock_step_rollouts
 from safetensors.torch import load_model
 from step_workload import KL_WEIGHT, LEARNING_RATE, REFERENCE, ROLLOUTS, Batch, Setup
-from transformers import PrinterCallback, TrainerCallback
+from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from search_r1.llm_agent.generation import GenerationConfig, LLMGenerationManager
@@ -29,7 +29,10 @@ class _Steps(TrainerCallback):
         self._tokenizer = Tokenizer.load(setup.model)
         generation = GenerationConfig(inputs.config.agent, resolve_budget(inputs.config), inputs.config.retriever.topk)
         self._manager = LLMGenerationManager(self._tokenizer, None, generation, inputs.client)
-        self._dtype, self._batches, self._report = getattr(torch, setup.dtype), batches, report
+        self._batches, self._report = batches, report
+        self._sampler = None  # in bf16, a cast copy samples faster than the master weights under autocast
+        if setup.dtype != "float32":
+            self._sampler = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype)
 
     def on_step_begin(self, args, state, control, **_) -> None:
         self._batch = next(self._batches)
@@ -37,9 +40,9 @@ class _Steps(TrainerCallback):
 
     def rollout(self, prompts, trainer) -> dict:
         self._manager.batch_search([])  # forgets the last step's searches, as our loop does
-        trainer.model.eval()
-        self._episodes = lock_step_rollouts(trainer.model, self._tokenizer, self._manager, self._batch, self._dtype)
-        trainer.model.train()
+        if self._sampler is not None:
+            self._sampler.load_state_dict(trainer.model.state_dict())
+        self._episodes = lock_step_rollouts(self._sampler or trainer.model, self._tokenizer, self._manager, self._batch)
         RewardManager()(self._episodes)
         self._seconds["sampling_s"] = time.perf_counter() - self._start
         masks = []
@@ -82,7 +85,8 @@ class _Steps(TrainerCallback):
 
 def run(setup: Setup, kl: bool, batches: Iterator[Batch], report: Callable[..., None], micro_batch: int) -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    keep_freed_memory()  # our allocator setting helps any trainer, so TRL gets it too
+    if setup.tune_trl_allocator:  # our setting speeds up any trainer, at some cost in memory
+        keep_freed_memory()
     steps = _Steps(setup, batches, report)
     arguments = GRPOConfig(
         output_dir=tempfile.mkdtemp(),

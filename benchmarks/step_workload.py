@@ -30,6 +30,7 @@ class Setup:
     work: Path
     questions: int
     dtype: str
+    tune_trl_allocator: bool = True
 
     @property
     def model(self) -> Path:

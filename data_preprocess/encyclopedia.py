@@ -41,19 +41,20 @@ class ExampleFiles(NamedTuple):
 
 
 def write_encyclopedia(folder: Path, seed: int = 0, train_count: int = 600, val_count: int = 90) -> ExampleFiles:
-    """Every third question takes two hops."""
+    """A third of the validation questions take two hops. In training half do, so neither plan is a safe guess."""
     randomness = random.Random(seed)
     names = _invented_names(randomness)
     files = ExampleFiles(folder / "corpus.jsonl", folder / "train.jsonl", folder / "val.jsonl")
     passages = []
-    for file, count in ((files.train, train_count), (files.val, val_count)):
+    for file, count, period in ((files.train, train_count, 2), (files.val, val_count, 3)):
         questions = []
         for number in range(count):
             entries = _linked_entries(names, randomness)
             passages += [
                 {"title": entry["name"], "text": _KINDS[kind][0].format(**entry)} for kind, entry in entries.items()
             ]
-            questions.append({"id": f"{file.stem}_{number}", **_question(entries, number % 3 == 2, randomness)})
+            two_hop = number % period == 1
+            questions.append({"id": f"{file.stem}_{number}", **_question(entries, two_hop, randomness)})
         write_jsonl(file, questions)
     write_jsonl(files.corpus, passages)
     return files

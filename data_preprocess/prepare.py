@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 
 from retrieval.files import UserError, atomic_file
-from verl.config.schema import AgentConfig
+from verl.config.schema import AgentConfig, Config
 from verl.trajectory import Question
 from verl.utils.dataset import load_questions
 from verl.utils.prompts import prompt_messages
@@ -17,14 +17,14 @@ from verl.utils.prompts import prompt_messages
 FORMAT_VERSION = 1
 
 
-def prepare(files: Sequence[Path], out: Path, agent: AgentConfig, split: str = "train") -> Counter[str]:
+def prepare(files: Sequence[Path], out: Path, config: Config, split: str = "train") -> Counter[str]:
     """Write `out`, and return the number of questions from each source."""
     if out.resolve() in {file.resolve() for file in files}:
         raise UserError(f"{out} is also an input: choose another --out")
     counts: Counter[str] = Counter()
     rows = []
-    for question in load_questions(files):
-        rows.append(_row(question, agent, {"split": split, "index": counts[question.data_source]}))
+    for question in load_questions(files, config.data.prompt_key):
+        rows.append(_row(question, config.agent, {"split": split, "index": counts[question.data_source]}))
         counts[question.data_source] += 1
     columns = {name: _column(rows, name) for name in dict.fromkeys(name for row in rows for name in row)}
     table = pyarrow.table(columns, metadata={"search_r1_format_version": str(FORMAT_VERSION)})

@@ -21,6 +21,11 @@ class Question:
     prompt: tuple[Message, ...] | None = None  # as stored in the user's file
     extra_info: Mapping[str, Any] = field(default_factory=dict)  # with the row's other columns
 
+    @property
+    def is_whole_prompt(self) -> bool:
+        """The row had no question apart from its prompt, so `text` may hold instructions."""
+        return self.prompt is not None and self.prompt[-1]["content"].strip() == self.text
+
 
 class Author(StrEnum):
     PROMPT = "prompt"

@@ -4,8 +4,10 @@ import asyncio
 import ipaddress
 import json
 import logging
+import math
 import re
 import threading
+from collections.abc import Coroutine
 from http import HTTPStatus
 from typing import Any
 
@@ -16,6 +18,7 @@ from retrieval.files import UserError, encode_json
 from retrieval.passage import Hit
 
 _CHECK_SECONDS = 2.5
+_TICK_SECONDS = 0.05
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 8.0
 _PASSING_CLIENT_ERRORS = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _START_REMEDY = "Start it with `bash retrieval_launch.sh` or `search-r1 serve --index DIR`, or correct the URL."
@@ -90,8 +93,7 @@ class RemoteClient(BatchingClient):
         body = encode_json({"queries": queries, "topk": topk, "return_scores": True})
         try:
             # One deadline for the whole exchange: httpx's own timeouts restart with every byte that trickles in.
-            async with asyncio.timeout(seconds):
-                response = await self._post(body)
+            response = await _within(seconds, self._post(body))
         except TimeoutError:
             raise _stalled(seconds) from None
         except httpx.HTTPError as error:
@@ -105,6 +107,19 @@ class RemoteClient(BatchingClient):
         use_proxies = not _is_this_machine(self._url.host)
         async with httpx.AsyncClient(verify=self._tls, trust_env=use_proxies, timeout=None) as http:
             return await http.post(self._url, content=body, headers={"Content-Type": "application/json"})
+
+
+async def _within(seconds: float, work: Coroutine[Any, Any, httpx.Response]) -> httpx.Response:
+    """Time is counted in ticks, so that a forward pass that holds the event loop is not charged to the server."""
+    task = asyncio.create_task(work)
+    try:
+        for _ in range(math.ceil(seconds / _TICK_SECONDS)):
+            await asyncio.wait([task], timeout=_TICK_SECONDS)
+            if task.done():
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()
 
 
 def _parse_url(url: str) -> httpx.URL:

@@ -1,7 +1,7 @@
 """One function for each command. Each checks its inputs before it imports torch."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,22 +10,34 @@ from verl.config import load_config
 from verl.trainer import main_ppo
 from verl.utils.agent_settings import read_agent_settings
 from verl.utils.console import say
-from verl.utils.preflight import check_inputs
+from verl.utils.preflight import check_inputs, require_bare_questions
 
 if TYPE_CHECKING:
     from search_r1.llm_agent.dialects.tags import Mode
 
 MODEL_KEY = "actor_rollout_ref.model.path"
 
+_RL_KEYS = r"algorithm\.|critic\.|.*\.ref\.|data\.train_batch|.*\.rollout\.(n|n_agent|temperature|top_.)$"
+_RL_KEYS += r"|trainer\.(?!seed|device|n_gpus|nnodes)"
+_NOT_IN_PREPARE = (r"(?!agent\.|data\.prompt_key)", "prepare only writes prompts")
+_NOT_IN_WARM_START = (_RL_KEYS + r"|.*\.optim\.lr|.*\.val_", "the warm start has its own keys, under warm_start")
+_NOT_IN_EVAL = (_RL_KEYS + r"|.*\.actor\.|warm_start\.", "eval trains nothing, and decodes by rollout.val_kwargs")
 
-def prepare(files: Sequence[str], out: Path, split: str = "train", settings: Sequence[str] = ()) -> None:
+
+def prepare(
+    files: Sequence[str],
+    out: Path,
+    split: str = "train",
+    settings: Sequence[str] = (),
+    report: Callable[[str], None] = say,
+) -> None:
     from data_preprocess import prepare
 
     typed = [item for item in files if "=" in item and not Path(item).exists()]
     paths = [Path(item).expanduser() for item in files if item not in typed]
     if not paths:
         raise UserError("there is no question file: name one before the settings")
-    counts = prepare.prepare(paths, out, load_config([*typed, *settings], report=say).agent, split)
+    counts = prepare.prepare(paths, out, load_config([*typed, *settings], report=report, unused=_NOT_IN_PREPARE), split)
     print(f"{out}: {counts.total()} questions ({', '.join(f'{name} {count}' for name, count in counts.items())})")
 
 
@@ -46,13 +58,22 @@ def train(settings: Sequence[str]) -> None:
 
 
 def warm_start(
-    model: str, questions: Path, out: Path, index: Path | None, url: str | None = None, settings: Sequence[str] = ()
+    model: str,
+    questions: Path,
+    out: Path,
+    index: Path | None,
+    url: str | None = None,
+    settings: Sequence[str] = (),
+    report: Callable[[str], None] = say,
 ) -> None:
     fixed = {MODEL_KEY: model, "data.train_files": [questions], "do_search": True, **_retriever(index, url)}
-    config = load_config(settings, defaults=read_agent_settings(model), fixed=fixed, report=say)
+    config = load_config(
+        settings, defaults=read_agent_settings(model), fixed=fixed, report=report, unused=_NOT_IN_WARM_START
+    )
     if out.is_dir() and os.listdir(out):
         raise UserError(f"{out} is not empty: choose a new --out, or delete it")
     inputs = check_inputs(config, train=True, validate=False, search=True)
+    require_bare_questions(inputs.train_questions, "the warm start")
 
     from verl.trainer import main_sft
 
@@ -69,14 +90,18 @@ def evaluate(
     mode: "Mode | None" = None,
     limit: int | None = None,
     settings: Sequence[str] = (),
+    report: Callable[[str], None] = say,
 ) -> None:
     if limit is not None and limit < 1:
         raise UserError(f"--limit is {limit}: ask for at least 1 question")
     fixed = {MODEL_KEY: model, "data.val_files": [questions], **_retriever(index, url)}
     fixed |= ({"data.val_data_num": limit} if limit else {}) | ({"do_search": True} if mode == "search" else {})
-    config = load_config(settings, defaults=read_agent_settings(model), fixed=fixed, report=say)
-    mode = mode or ("search" if config.do_search else "direct")
+    config = load_config(settings, defaults=read_agent_settings(model), fixed=fixed, report=report, unused=_NOT_IN_EVAL)
+    own_mode: Mode = "search" if config.do_search else "direct"
+    mode = mode or own_mode
     inputs = check_inputs(config, train=False, validate=True, search=mode != "direct")
+    if mode != own_mode:
+        require_bare_questions(inputs.val_questions, f"--mode {mode}")
     require_writable_folder(out)
 
     from search_r1.analysis import evaluation

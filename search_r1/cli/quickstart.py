@@ -31,7 +31,7 @@ actor_rollout_ref.rollout.n_agent=5 actor_rollout_ref.rollout.top_p=1 actor_roll
 trainer.val_before_train=false trainer.logger=[]
 """
 _ON_THE_ENCYCLOPEDIA = (
-    "warm_start.demonstrations=80 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=1e-5"
+    "warm_start.demonstrations=96 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=1e-5"
 )
 _ON_REAL_TEXT = "warm_start.demonstrations=384 trainer.total_training_steps=10 actor_rollout_ref.actor.optim.lr=3e-6"
 _EPISODE_TOKENS = {"encyclopedia": 150, "real text": 240}  # typical, after the instructions
@@ -48,6 +48,7 @@ def quickstart(
     given = [file for file in (corpus, questions, val_questions) if file]
     if len(given) not in (0, 3):
         raise UserError("give --corpus, --questions and --val-questions together, or none for the built-in data")
+    load_config(["algorithm.adv_estimator=grpo", *settings], report=say)  # only the user's own keys get a note
     settings = [*_RECIPE.split(), *(_ON_REAL_TEXT if given else _ON_THE_ENCYCLOPEDIA).split(), *settings]
     config = load_config(settings, fixed={commands.MODEL_KEY: model})
     resolve_budget(config)
@@ -73,12 +74,13 @@ def _run_stages(out: Path, files: ExampleFiles, model: str, settings: Sequence[s
     index, train, val = out / "index", out / "data" / "train.parquet", out / "data" / "val.parquet"
     warm, final = out / "warm_start", out / "model"
     commands.index(files.corpus, index)
-    commands.prepare([str(files.train)], train, "train", settings)
-    commands.prepare([str(files.val)], val, "test", settings)
+    commands.prepare([str(files.train)], train, "train", settings, _quiet)
+    commands.prepare([str(files.val)], val, "test", settings, _quiet)
+    settings = [*settings, "data.prompt_key=prompt"]  # where prepare has put it
     if not warm.exists():
-        commands.warm_start(model, train, warm, index, settings=settings)
+        commands.warm_start(model, train, warm, index, settings=settings, report=_quiet)
     if not (out / "eval" / "warm_start" / "summary.json").exists():
-        commands.evaluate(str(warm), val, out / "eval" / "warm_start", index, settings=settings)
+        commands.evaluate(str(warm), val, out / "eval" / "warm_start", index, settings=settings, report=_quiet)
     if not final.exists():
         paths = {"data.train_files": [train], "retriever.index": index, "trainer.default_local_dir": out / "run"}
         config = load_config(settings, fixed={commands.MODEL_KEY: warm, **paths})
@@ -87,9 +89,13 @@ def _run_stages(out: Path, files: ExampleFiles, model: str, settings: Sequence[s
         with atomic_directory(final) as draft:
             shutil.copytree(run.checkpoint(run.latest_step) / "actor", draft, dirs_exist_ok=True)
     if not (out / "eval" / "rl" / "summary.json").exists():
-        commands.evaluate(str(final), val, out / "eval" / "rl", index, settings=settings)
+        commands.evaluate(str(final), val, out / "eval" / "rl", index, settings=settings, report=_quiet)
     if not (out / "eval" / "direct" / "summary.json").exists():
-        commands.evaluate(str(final), val, out / "eval" / "direct", mode="direct", settings=settings)
+        commands.evaluate(str(final), val, out / "eval" / "direct", mode="direct", settings=settings, report=_quiet)
+
+
+def _quiet(note: str) -> None:
+    """Every stage gets all the settings, so each would list the others' as unused."""
 
 
 def _check_folder(out: Path, config: Config, files: Sequence[Path]) -> dict[str, object]:

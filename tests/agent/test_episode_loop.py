@@ -1,10 +1,13 @@
 import asyncio
+import time
 from dataclasses import replace
 
 import pytest
 
 from retrieval.client import RetrieverOutage, connect
 from retrieval.client.base import SearchClient
+from retrieval.index import open_index
+from retrieval.server import create_app
 from verl.engine import GREEDY
 from verl.trainer.ppo.mini_batches import rows_of
 from verl.trajectory import Author, Call, StopReason
@@ -249,3 +252,16 @@ def test_a_repeated_query_is_sent_once_a_batch():
         data = manager.run_llm_loop(manager.make_prompts([QUESTION] * 2, GREEDY, seed=0, copies=3))
         assert [len(trajectory.executed_calls) for trajectory in data.trajectories] == [2] * 6
     assert sent == ["France", "France"]
+
+
+def test_a_slow_forward_pass_is_not_charged_to_the_retriever(index, run_app):
+    client = connect(url=run_app(create_app(open_index(index))) + "/retrieve", timeout=1, retries=0)
+
+    async def search_beside_a_slow_pass():
+        search = asyncio.create_task(client.search(["France"], 1))
+        for _ in range(6):
+            await asyncio.sleep(0)
+        time.sleep(1.2)
+        return await search
+
+    assert asyncio.run(search_beside_a_slow_pass())[0][0].title == '"France"'

@@ -22,13 +22,13 @@ def test_values_are_read_as_a_shell_script_passes_them():
         f"{A}.rollout.temperature=1",
         f"{A}.actor.optim.lr=5e-7",
         "retriever.url=http://127.0.0.1:8001/retrieve?a=b",
-        "trainer.experiment_name=7",
+        "trainer.experiment_name=7.10",
         f"{A}.model.path=my/model",
     )
     assert (config.trainer.val_only, config.trainer.logger) == (True, ("console", "wandb"))
     assert (config.critic.optim.betas, config.actor_rollout_ref.actor.optim.lr) == ((0.8, 0.9), 5e-7)
     assert config.retriever.url == "http://127.0.0.1:8001/retrieve?a=b"
-    assert (config.critic.model.path, config.trainer.default_local_dir) == ("my/model", "checkpoints/Search-R1/7")
+    assert (config.critic.model.path, config.trainer.default_local_dir) == ("my/model", "checkpoints/Search-R1/7.10")
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,7 @@ def test_values_are_read_as_a_shell_script_passes_them():
         ("data.train_batch_size=0", "data.train_batch_size=0"),
         ("algorithm.adv_estimator=dpo", "'gae'"),
         ("agent.prompt_template=Answer.", "{question}"),
+        ("agent.rag_prompt={question}", "{context}"),
         ("max_turns", "key=value"),
         ("--config-name=absent", "absent.yaml does not exist"),
     ],

@@ -3,6 +3,8 @@ import pytest
 
 from retrieval.files import UserError, write_jsonl
 from search_r1.cli.main import main
+from verl.config import load_config
+from verl.utils.agent_settings import agent_settings
 from verl.utils.dataset import QuestionBatches, load_questions
 
 
@@ -44,3 +46,18 @@ def test_an_epoch_meets_every_question_once_in_a_new_order():
     first, second = ([item for step in steps for item in batches.at_step(step)] for steps in ((1, 2, 3), (4, 5, 6)))
     assert sorted(first) == sorted(second) == list(range(7))
     assert first != second
+
+
+def test_a_row_with_only_a_prompt_keeps_it_and_is_never_taken_for_a_bare_question(tmp_path, tiny_model, capsys):
+    messages = [{"role": "user", "content": "Use <answer> tags. Who?"}]
+    write_jsonl(tmp_path / "in.jsonl", [{"messages": messages, "ground_truth": "a"}])
+    out = tmp_path / "out.parquet"
+    main(["prepare", str(tmp_path / "in.jsonl"), "data.prompt_key=messages", "max_turns=2", "--out", str(out)])
+    assert "(prepare only writes prompts): max_turns" in capsys.readouterr().err
+    (question,) = load_questions([out])
+    assert list(question.prompt) == messages
+    config = load_config()
+    assert agent_settings(config, [question], "turn")["agent.default_prompt"] == config.agent.default_prompt
+    with pytest.raises(SystemExit):
+        main(["eval", "--model", str(tiny_model), "--questions", str(out), "--mode", "direct", "--out", str(tmp_path)])
+    assert "add a column named question" in capsys.readouterr().err

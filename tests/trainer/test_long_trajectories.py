@@ -4,15 +4,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from retrieval.files import write_jsonl
 from search_r1.llm_agent.builder import build_agent
 from verl.config import load_config, resolve_budget
 from verl.engine import GREEDY
+from verl.protocol import DataProto
 from verl.trainer.main_ppo import train
-from verl.trajectory import Question
+from verl.trainer.ppo.learning import Learning
+from verl.trainer.ppo.metrics import StepRecord
+from verl.trajectory import Author, Question, Trajectory
 from verl.utils.preflight import RunInputs
-from verl.workers.packing import PassLimit, split_into_passes
+from verl.workers import token_models
+from verl.workers.models import hidden_states
+from verl.workers.packing import PassLimit, pass_limit, split_into_passes, tokens_per_pass
 
 from support.runs import A, configure, read_rows
 from support.scripted import index_of
@@ -83,3 +89,31 @@ def test_an_overlong_prompt_is_left_out_or_cut(tiny_model, capsys, setting, kept
     texts = [agent.tokenizer.decode(each.ids).removesuffix("<|im_end|>\n<|im_start|>assistant\n") for each in prompts]
     assert texts == ["<|im_start|>user\nWhy?", *([kept] if kept else [])]
     assert "1 of 2 prompts are over 40 tokens (question long" in capsys.readouterr().err
+
+
+def test_rows_over_the_default_budget_still_share_their_prefix():
+    rows = [[1] * 1100 + [ending] * 3 for ending in range(5)]
+    assert list(tokens_per_pass(rows, pass_limit(None, None, "key", torch.device("cpu")))) == [1115]
+    assert list(tokens_per_pass(rows, pass_limit(1024, None, "key", torch.device("cpu")))) == [1103] * 5
+
+
+def test_each_token_budget_bounds_its_own_pass(tiny_model, monkeypatch):
+    budgets = {f"{A}.rollout.log_prob": 600, f"{A}.ref.log_prob": 400, "critic.forward": 300, "critic.ppo": 200}
+    settings = [f"{owner}_max_token_len_per_gpu={size}" for owner, size in (budgets | {f"{A}.actor.ppo": 50}).items()]
+    config = configure(tiny_model, *settings, f"{A}.actor.use_dynamic_bsz=true", f"{A}.actor.ppo_micro_batch_size=1")
+    agent = build_agent(RunInputs(config, [], [], None), learn=True)
+    data, record, passes = DataProto([]), StepRecord(1, 0), []
+    for group in range(12):
+        data.trajectories.append(Trajectory(Question("q", "?", ("a",), "nq"), group))
+        data.trajectories[-1].append(Author.PROMPT, [group] * 100)
+        data.trajectories[-1].append(Author.POLICY, [1], [0.0])
+
+    def counted(model, layout):
+        passes.append(len(layout.ids))
+        return hidden_states(model, layout)
+
+    monkeypatch.setattr(token_models, "hidden_states", counted)
+    learning = Learning(config, agent.budget, agent.workers, total_steps=1)
+    for phase in (learning.compute_advantages, learning.update_critic, learning.update_actor):
+        phase(data, record)
+    assert passes == [size for size in [*budgets.values(), 100] for _ in range(1200 // size)]

@@ -147,3 +147,12 @@ def test_a_retriever_outage_saves_and_stops_and_the_run_goes_on_later(run, colou
     folder = run(*settings)
     assert [row["step"] for row in untimed(folder)] == [1, 2]
     torch.testing.assert_close(weights(folder, 2), weights(run(out="unbroken"), 2))
+
+
+def test_a_folder_is_not_continued_from_another_model_and_keeps_its_earlier_settings(run, tiny_model):
+    folder = run()
+    first = (folder / "config.yaml").read_text()
+    with pytest.raises(UserError, match="started from"):
+        run(f"{A}.model.path={tiny_model}")
+    run(steps=3)
+    assert (folder / "config.until_step_2.yaml").read_text() == first != (folder / "config.yaml").read_text()

@@ -1,6 +1,7 @@
 """The packed, chunked pass against transformers' plain one, row by row."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -40,6 +41,7 @@ def plain_gradient(folder, workers, role, rows, loss):
     else:
         model = AutoModelForTokenClassification.from_pretrained(folder, num_labels=1)
     model.load_state_dict(workers.learners[role].model.module.state_dict())
+    totals = Counter()
     for row in rows:
         if role == "actor":
             outputs = dict(
@@ -47,15 +49,23 @@ def plain_gradient(folder, workers, role, rows, loss):
             )
         else:
             outputs = {"values": model(torch.tensor([row.ids])).logits[0, torch.tensor(row.policy_positions) - 1, 0]}
-        loss(outputs, row.inputs)[0].backward()
-    return gradient_of(model)
+        value, figures = loss(outputs, row.inputs)
+        value.backward()
+        totals.update({name: float(figure) for name, figure in figures.items()})
+    return gradient_of(model), dict(totals)
 
 
 def packed_gradient(workers, role, rows, loss, limit):
     learner = workers.learners[role]
     learner.limit = limit
-    learner.accumulate_gradient(rows, loss)
-    return gradient_of(learner.model.module)
+    figures = learner.accumulate_gradient(rows, loss)
+    return gradient_of(learner.model.module), figures
+
+
+def assert_same_result(actual, expected):
+    """The gradient, and every term of the loss."""
+    assert_same_gradient(actual[0], expected[0])
+    assert actual[1] == pytest.approx(expected[1], rel=1e-4, abs=1e-4)
 
 
 @pytest.mark.parametrize("role", ["actor", "critic"])
@@ -75,7 +85,7 @@ def test_the_gradient_is_the_plain_one_on_random_trees_masks_and_splits(
         patch.setattr(log_probs, "_LOGITS_PER_CHUNK", 258 * chunk)
         patch.setattr(causal_attention, "_BLOCK_TOKENS", chunk)
         packed = packed_gradient(workers, role, rows, losses[role], PassLimit(tokens))
-    assert_same_gradient(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
+    assert_same_result(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
 
 
 @pytest.mark.parametrize("role", ["actor", "critic"])
@@ -86,7 +96,7 @@ def test_the_gradient_does_not_depend_on_the_micro_batch_size(tmp_path, model_ty
     rows = random_rows([list(range(length, 2 * length + 1)) for length in (2, 3, 40, 41)])
     expected = plain_gradient(folder, workers, role, rows, losses[role])
     for size in (1, 2, 4):
-        assert_same_gradient(packed_gradient(workers, role, rows, losses[role], PassLimit(999, size)), expected)
+        assert_same_result(packed_gradient(workers, role, rows, losses[role], PassLimit(999, size)), expected)
 
 
 @given(sequences=token_trees())
@@ -150,7 +160,7 @@ def test_running_out_of_memory_in_a_backward_pass_leaves_the_gradient_whole(
     limit = PassLimit(tokens + 40)
     packed = packed_gradient(workers, role, rows, losses[role], limit)
     assert limit.tokens <= (tokens + 40) // 2
-    assert_same_gradient(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
+    assert_same_result(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))
 
 
 def test_out_of_memory_is_announced_and_a_row_that_cannot_fit_is_explained(tiny_model, capsys):

@@ -7,6 +7,7 @@ that exist and leave it off keys that do not, and Hydra refuses both.
 import argparse
 import dataclasses
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -37,10 +38,12 @@ def load_config(
     defaults: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     report: Callable[[str], None] = lambda note: None,
+    unused: tuple[str, str] | None = None,
 ) -> Config:
     """Layer `ppo_trainer.yaml`, `defaults`, the file and `key=value` items in `arguments`, and `fixed`.
 
-    `defaults` and `fixed` map dotted keys to literal values. `report` is told of keys that have no effect.
+    `defaults` and `fixed` map dotted keys to literal values. `report` is told of keys that have no effect, among
+    them those that the caller ignores: `unused` is a regular expression for these, and the reason.
     """
     file, overrides = _split_arguments(arguments)
     typed = [_parse_override(override) for override in overrides]
@@ -60,6 +63,8 @@ def load_config(
     for key in settings:
         if reason := INERT.get(key) or (why_idle(key, config) if key in given else None):
             idle[reason].append(key)
+        elif unused and key in given and re.match(unused[0], key):
+            idle[unused[1]].append(key)
     for reason, keys in idle.items():
         report(f"no effect ({reason}): {', '.join(keys)}")
     return config
@@ -99,6 +104,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
         value = text if parsed.is_sweep_override() else parsed.value()
     except HydraException:
         value = text  # Prompts and paths hold characters that Hydra's grammar does not allow unquoted.
+    if type(value) in (int, float) and str(value) != text:
+        value = text  # The name 1.10 is not 1.1. A key that wants a number reads it from the text.
     return key.lstrip("+"), value
 
 

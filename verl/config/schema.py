@@ -22,6 +22,12 @@ def _has_question(template: str) -> str:
     return template
 
 
+def _has_context(template: str) -> str:
+    if "{context}" not in template:
+        raise ValueError("this prompt must hold {context} where the passages go")
+    return template
+
+
 Count = Annotated[int, Field(ge=1)]
 NonNegativeInt = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -51,7 +57,7 @@ class AgentConfig:
     prompt_template: Template | None
     default_prompt: Template
     direct_prompt: Template
-    rag_prompt: Template
+    rag_prompt: Annotated[Template, AfterValidator(_has_context)]
     system_prompt: Text | None
     invalid_action_notice: str
     reasoning_tag: Annotated[str, Field(pattern=r"^\w+$")]

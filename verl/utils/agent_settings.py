@@ -52,7 +52,7 @@ def _stored_prompt(question: Question, key: str) -> dict[str, Any]:
         return {}
     *earlier, last = question.prompt
     before, found, after = last["content"].rpartition(question.text)
-    if not found:
+    if not found or question.is_whole_prompt:
         return {}
     system = next((message["content"] for message in earlier if message["role"] == "system"), None)
     return {key: f"{before}{{question}}{after}", "agent.system_prompt": system}

@@ -46,6 +46,15 @@ def check_inputs(config: Config, *, train: bool, validate: bool, search: bool) -
     )
 
 
+def require_bare_questions(questions: Sequence[Question], purpose: str) -> None:
+    for question in questions:
+        if question.is_whole_prompt and "<answer>" in question.text:
+            raise UserError(
+                f"row {question.id} has only a prompt, and {purpose} needs the question without its instructions: "
+                "add a column named question"
+            )
+
+
 def _reach_retriever(config: Config) -> SearchClient:
     retriever = config.retriever
     index = Path(retriever.index).expanduser() if retriever.index else None

@@ -2,14 +2,16 @@
 
 import itertools
 import json
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from retrieval.files import UserError, atomic_file, require_writable_folder, write_jsonl
-from verl.config import Config
+from verl.config import Config, load_config
 from verl.config.loader import to_yaml
 from verl.trajectory import Trajectory
+from verl.utils.console import say
 
 _LATEST = "latest_checkpointed_iteration.txt"
 
@@ -24,6 +26,10 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self.latest_step = self._read_latest_step()
         if config.trainer.val_only and (self.latest_step or self._metrics.exists()):
+            say(
+                f"scoring {config.actor_rollout_ref.model.path}, not this folder's run; for one of its checkpoints, "
+                f"set actor_rollout_ref.model.path={self.path / 'global_step_N'}"
+            )
             self.path = self._unused_subfolder("val_only")  # another model's scores stay out of this run's record
             self._metrics, self.latest_step = self.path / "metrics.jsonl", 0
         if self.latest_step and config.trainer.resume_mode == "disable":
@@ -31,6 +37,8 @@ class RunFolder:
                 f"{self.path} already holds a run: set trainer.resume_mode=auto to continue it, "
                 "or choose another trainer.default_local_dir"
             )
+        if self.latest_step:
+            self._refuse_another_model()
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"global_step_{step}"
@@ -42,8 +50,12 @@ class RunFolder:
 
     def start(self) -> None:
         """Save the configuration, and set aside the metrics of steps that no checkpoint covers."""
-        with atomic_file(self.path / "config.yaml") as file:
-            file.write_text(to_yaml(self._config), encoding="utf-8")
+        saved, text = self.path / "config.yaml", to_yaml(self._config).encode()
+        earlier = self.path / f"config.until_step_{self.latest_step}.yaml"
+        if self.latest_step and saved.exists() and saved.read_bytes() != text and not earlier.exists():
+            shutil.copyfile(saved, earlier)
+        with atomic_file(saved) as file:
+            file.write_bytes(text)
         if not self._metrics.exists():
             return
         lines = self._metrics.read_text(encoding="utf-8").splitlines()
@@ -67,6 +79,18 @@ class RunFolder:
         if kept := trajectories[: self._config.trainer.max_saved_trajectories]:
             file = self.path / "trajectories" / f"{split}_step_{step:06d}.jsonl"
             write_jsonl(file, (trajectory.to_json(step) for trajectory in kept))
+
+    def _refuse_another_model(self) -> None:
+        """The checkpoint would replace its weights unseen, while it stayed the reference."""
+        if not (self.path / "config.yaml").exists():
+            return
+        saved = load_config([f"--config-path={self.path}", "--config-name=config"])
+        before, now = (config.actor_rollout_ref.model.path for config in (saved, self._config))
+        if Path(before).expanduser().resolve() != Path(now).expanduser().resolve():
+            raise UserError(
+                f"{self.path} holds a run that started from {before}, not {now}: choose another "
+                "trainer.default_local_dir (or, if the model has only moved, correct its path in config.yaml there)"
+            )
 
     def _unused_subfolder(self, name: str) -> Path:
         return next(path for number in itertools.count(1) if not (path := self.path / f"{name}_{number}").exists())

@@ -16,7 +16,8 @@ _MAX_BLOCK_SCORES = 2**23
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """For a GPU, whose flash kernel takes this bias as a flag. On a CPU it would become a dense mask."""
-    bias = causal_lower_right(query.shape[1], key.shape[1])
+    bias = causal_lower_right(1, 2)  # made at its true size, it would reserve length x length floats and use none
+    bias.seq_len_q, bias.seq_len_kv = query.shape[1], key.shape[1]
     key, value = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (key, value))
     return scaled_dot_product_attention(query[None], key[None], value[None], attn_mask=bias, scale=scale)[0]
 

@@ -55,6 +55,7 @@ def hidden_states(model: Model, layout: Layout) -> Tensor:
 def choose_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
         raise UserError("trainer.device=cuda, but torch sees no GPU: set trainer.device=cpu")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every shape, and ours seldom repeat
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 

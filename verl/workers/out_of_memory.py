@@ -31,7 +31,7 @@ def shrinking_on_out_of_memory(work: Callable[[], _Result], rows: Sequence[Seque
                 f"a single trajectory of {longest} tokens does not fit in memory: set "
                 "model.enable_gradient_checkpointing=true, or lower actor_rollout_ref.rollout.max_model_len"
             )
-        limit.tokens = min(largest, limit.tokens) // 2
+        limit.tokens, limit.stretch = min(largest, limit.tokens) // 2, 0.0
         say(f"warning: out of memory; starting again with {limit.tokens} tokens a pass (set by {limit.key})")
 
 

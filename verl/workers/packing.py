@@ -14,6 +14,9 @@ from torch import Tensor
 
 from verl.workers.tree_attention import Segment, tree_attention
 
+# A CPU is at full speed on far fewer tokens than a GPU, and a laptop has little memory for activations.
+PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
+
 
 @dataclass
 class PassLimit:
@@ -22,18 +25,21 @@ class PassLimit:
     tokens: int
     rows: int | None = None
     key: str = "ppo_max_token_len_per_gpu"  # the setting behind `tokens`
+    stretch: float = 0.0  # a pass may hold this many times its longest row, so that long rows can share a prefix too
 
 
 def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterator[list[int]]:
     """Indices of rows, in sorted order so that rows with a common prefix stay together."""
     current: list[int] = []
-    tokens = 0
+    tokens = longest = 0
     for index in sorted(range(len(rows)), key=lambda index: list(rows[index])):
         row = rows[index]
         added = len(row) - (_shared_length(rows[current[-1]], row) if current else 0)
-        if current and (len(current) == limit.rows or (added and tokens + added > limit.tokens)):
+        longest = max(longest, len(row))
+        too_many_tokens = added and tokens + added > max(limit.tokens, limit.stretch * longest)
+        if current and (len(current) == limit.rows or too_many_tokens):
             yield current
-            current, tokens, added = [], 0, len(row)
+            current, tokens, added, longest = [], 0, len(row), len(row)
         current.append(index)
         tokens += added
     if current:
@@ -42,8 +48,16 @@ def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterat
 
 def tokens_per_pass(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterator[int]:
     for indices in split_into_passes(rows, limit):
-        members = [(), *(rows[index] for index in indices)]
-        yield sum(len(row) - _shared_length(previous, row) for previous, row in pairwise(members))
+        yield sum(added_tokens([rows[index] for index in indices]))
+
+
+def added_tokens(sorted_rows: Sequence[Sequence[int]]) -> list[int]:
+    return [len(row) - _shared_length(previous, row) for previous, row in pairwise([(), *sorted_rows])]
+
+
+def pass_limit(tokens: int | None, rows: int | None, key: str, device: torch.device) -> PassLimit:
+    """A user's own number of tokens is strict."""
+    return PassLimit(tokens, rows, key) if tokens else PassLimit(PASS_TOKENS[device.type], rows, key, stretch=1.25)
 
 
 class PrefixTree:

@@ -16,7 +16,7 @@ from verl.utils.tokenizer import Tokenizer
 from verl.workers.cpu_tuning import can_prepack, keep_freed_memory
 from verl.workers.learner import Learner, Loss
 from verl.workers.models import choose_device, choose_dtype, frozen_copy, load_critic, load_policy
-from verl.workers.packing import PassLimit
+from verl.workers.packing import PassLimit, pass_limit
 from verl.workers.rollout.kv_cache import cache_capacity
 from verl.workers.rollout.native import NativeEngine
 from verl.workers.rollout.single_turn import sample_single_turns
@@ -24,8 +24,6 @@ from verl.workers.token_models import Critic, Policy, Row
 
 Role = Literal["actor", "critic"]
 
-# A CPU is at full speed on far fewer tokens than a GPU, and a laptop has little memory for activations.
-_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
@@ -125,4 +123,4 @@ class WorkerGroup:
         return self._limit(config.forward_max_token_len_per_gpu, rows, "critic.forward_max_token_len_per_gpu")
 
     def _limit(self, tokens: int | None, rows: int | None, key: str) -> PassLimit:
-        return PassLimit(tokens or _PASS_TOKENS[self.device.type], rows, key)
+        return pass_limit(tokens, rows, key, self.device)

@@ -78,7 +78,7 @@ class RayPPOTrainer:
             say(f"trainer.total_epochs={trainer.total_epochs} ends the run at step {self.total_steps}")
         if done:
             self._checkpointer.restore(done)
-            say(f"resuming from {self._folder.checkpoint(done)}, of {self.total_steps} steps")
+            say(f"resuming from {self._folder.checkpoint(done)}, with {max(self.total_steps - done, 0)} steps left")
         self._folder.start()
         if trainer.val_only or (trainer.val_before_train and self._val_questions):
             self._tracker.log(done, self._validate(done), stored=not done)
