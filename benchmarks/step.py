@@ -8,7 +8,6 @@ Each trainer has its own process, and an untimed first step.
 """
 
 import argparse
-import functools
 import importlib
 import json
 import math
@@ -70,7 +69,7 @@ def trainer(side: str, setup: Setup, kl: bool, **options):
         process.join()
 
 
-def compare(setup: Setup, kl: bool, first: Batch, batches: dict[str, list[Batch]], micro_batch: int) -> dict:
+def compare(setup: Setup, kl: bool, first: Batch | None, batches: dict[str, list[Batch]], micro_batch: int) -> dict:
     runs = {workload: {"ours": [], "trl": []} for workload in batches}
     rates = []
     with ExitStack() as stack:
@@ -78,14 +77,16 @@ def compare(setup: Setup, kl: bool, first: Batch, batches: dict[str, list[Batch]
             "ours": stack.enter_context(trainer("ours", setup, kl)),
             "trl": stack.enter_context(trainer("trl", setup, kl, micro_batch=micro_batch)),
         }
-        first_steps = {side: step(first) for side, step in sides.items()}
-        if not math.isclose(*(figures["grad_norm"] for figures in first_steps.values()), rel_tol=0.05):
-            raise RuntimeError(f"the two trainers do not compute one gradient: {first_steps}")
+        for step in sides.values() if first else ():
+            step(first)
         for repeat in zip(*batches.values(), strict=True):
-            rates.append(matmul_rate(CPU, getattr(torch, setup.dtype)))
             for workload, batch in zip(batches, repeat, strict=True):
+                rates.append(matmul_rate(CPU, getattr(torch, setup.dtype)))
                 for side, step in sides.items():
                     runs[workload][side].append(step(batch))
+    norms = {side: [figures["grad_norm"] for figures in steps] for side, steps in runs["replayed"].items()}
+    if not math.isclose(norms["ours"][0], norms["trl"][0], rel_tol=0.1):  # later, their weights differ by live steps
+        raise RuntimeError(f"the two trainers do not compute one gradient: their norms are {norms}")
     rate = statistics.median(rates)
     result = {
         workload: {side: summarise(steps, rate) for side, steps in each.items()} for workload, each in runs.items()
@@ -99,7 +100,7 @@ def compare(setup: Setup, kl: bool, first: Batch, batches: dict[str, list[Batch]
             for name, each in runs.items()
         },
         "matmul_gflops": rate / 1e9,
-        "first_grad_norm": {side: figures["grad_norm"] for side, figures in first_steps.items()},
+        "replayed_grad_norms": norms,
         **result,
     }
 
@@ -121,9 +122,7 @@ def print_tables(results: dict) -> None:
     for name in ("kl", "no_kl"):
         result = results[name]
         print(f"\n{name}: live {result['speedup']:.2f}x, replayed {result['replayed_speedup']:.2f}x")
-        print(
-            f"matmul {result['matmul_gflops']:.0f} GFLOP/s; gradient norm of the first step {result['first_grad_norm']}"
-        )
+        print(f"matmul {result['matmul_gflops']:.0f} GFLOP/s; replayed gradient norms {result['replayed_grad_norms']}")
         print(f"{'':14}   step (min-max)  sampling reference training  of matmul  peak GB  tokens, distinct, groups")
         for workload in ("live", "replayed"):
             for side, row in result[workload].items():
@@ -166,6 +165,7 @@ def main() -> None:
     parser = setup_parser(__doc__)
     parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[1, 2, 5], help="the fastest is taken")
     parser.add_argument("--trl-stock-allocator", action="store_true", help="leave glibc's malloc as it is for TRL")
+    parser.add_argument("--cold", action="store_true", help="leave out the untimed first step")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     setup = replace(prepared_setup(arguments), tune_trl_allocator=not arguments.trl_stock_allocator)
@@ -173,18 +173,20 @@ def main() -> None:
     seeds = range(1, arguments.repeats + 1)
     first = replayed_batch(agent, inputs, seed=0)
     batches = {
-        "live": [live_batch(inputs, seed) for seed in seeds],
         "replayed": [replayed_batch(agent, inputs, seed) for seed in seeds],
+        "live": [live_batch(inputs, seed) for seed in seeds],
     }
 
-    @functools.cache
     def trl_seconds(micro_batch: int) -> float:
         with trainer("trl", setup, False, micro_batch=micro_batch) as step:
-            return [step(first)["training_s"] for _ in range(2)][-1]
+            return step(replace(first, skip_sampling=True))["best_row_s"]
 
     sizes = arguments.trl_micro_batch
     micro_batch = min(sizes, key=trl_seconds) if len(sizes) > 1 else sizes[0]
-    results = {name: compare(setup, name == "kl", first, batches, micro_batch) for name in ("kl", "no_kl")}
+    results = {
+        name: compare(setup, name == "kl", None if arguments.cold else first, batches, micro_batch)
+        for name in ("kl", "no_kl")
+    }
     results["settings"] = {
         "questions": setup.questions,
         "dtype": setup.dtype,

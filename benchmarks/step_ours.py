@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from unittest import mock
 
 from safetensors.torch import load_model
-from step_workload import REFERENCE, ROLLOUTS, Batch, Setup, only
+from step_workload import ROLLOUTS, Batch, Setup, only
 
 from search_r1.llm_agent.builder import Agent, build_agent
 from verl.engine import Sampling
@@ -23,7 +23,7 @@ def rollouts(agent: Agent, batch: Batch) -> DataProto:
 
 
 def run(setup: Setup, kl: bool, batches: Iterator[Batch], report: Callable[..., None]) -> None:
-    inputs = setup.inputs(REFERENCE, kl)
+    inputs = setup.inputs(setup.reference, kl)
     agent = build_agent(inputs, learn=True)
     actor = agent.workers.learners["actor"].model
     load_model(actor.module, setup.model / "model.safetensors")

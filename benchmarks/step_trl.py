@@ -4,12 +4,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 from datasets import Dataset
 from lock_step import lock_step_rollouts
 from safetensors.torch import load_model
-from step_workload import KL_WEIGHT, LEARNING_RATE, REFERENCE, ROLLOUTS, Batch, Setup
+from step_workload import KL_WEIGHT, LEARNING_RATE, ROLLOUTS, Batch, Setup
 from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -37,12 +38,17 @@ class _Steps(TrainerCallback):
     def on_step_begin(self, args, state, control, **_) -> None:
         self._batch = next(self._batches)
         self._flops, self._seconds, self._start = 0, {"reference_s": 0.0}, time.perf_counter()
+        self._pass_starts = []
 
     def rollout(self, prompts, trainer) -> dict:
         self._manager.batch_search([])  # forgets the last step's searches, as our loop does
         if self._sampler is not None:
             self._sampler.load_state_dict(trainer.model.state_dict())
-        self._episodes = lock_step_rollouts(self._sampler or trainer.model, self._tokenizer, self._manager, self._batch)
+        self._episodes = self._batch.recorded
+        if not self._batch.skip_sampling:
+            self._episodes = lock_step_rollouts(
+                self._sampler or trainer.model, self._tokenizer, self._manager, self._batch
+            )
         RewardManager()(self._episodes)
         self._seconds["sampling_s"] = time.perf_counter() - self._start
         masks = []
@@ -64,6 +70,7 @@ class _Steps(TrainerCallback):
             start = time.perf_counter()
             result = log_probs(model, input_ids, attention_mask, logits_to_keep, *arguments, **options)
             if torch.is_grad_enabled():
+                self._pass_starts.append(start)
                 rows, length = input_ids.shape
                 logit_rows = int(attention_mask[:, -logits_to_keep:].sum())
                 self._flops += 3 * forward_flops(
@@ -75,9 +82,17 @@ class _Steps(TrainerCallback):
 
         return measure
 
+    def on_pre_optimizer_step(self, args, state, control, **_) -> None:
+        passes = [end - start for start, end in pairwise([*self._pass_starts, time.perf_counter()])]
+        self._row_seconds = min(passes) / args.per_device_train_batch_size
+
     def on_step_end(self, args, state, control, **_) -> None:
         step = time.perf_counter() - self._start
-        self._seconds |= {"step_s": step, "training_s": step - sum(self._seconds.values())}
+        self._seconds |= {
+            "step_s": step,
+            "training_s": step - sum(self._seconds.values()),
+            "best_row_s": self._row_seconds,
+        }
 
     def on_log(self, args, state, control, logs, **_) -> None:
         self._report(self._episodes, self._seconds, training_flops=self._flops, grad_norm=float(logs["grad_norm"]))
@@ -112,7 +127,7 @@ def run(setup: Setup, kl: bool, batches: Iterator[Batch], report: Callable[..., 
         disable_tqdm=True,
     )
     trainer = GRPOTrainer(
-        REFERENCE,
+        str(setup.reference),
         reward_funcs=steps.reward,
         args=arguments,
         train_dataset=Dataset.from_dict({"prompt": ["see rollout_func"] * setup.questions}),

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from data_preprocess.demonstrations import play_script
+from retrieval.files import atomic_directory
 from search_r1.cli import commands
 from search_r1.cli.main import DEFAULT_MODEL
 from search_r1.llm_agent.builder import Agent, build_agent
@@ -14,9 +16,9 @@ from verl.trajectory import Author, Question, Trajectory
 from verl.utils.dataset import sample_questions
 from verl.utils.preflight import RunInputs, check_inputs
 from verl.utils.reward_manager import RewardManager
+from verl.utils.tokenizer import Tokenizer
 
 ROLLOUTS, LEARNING_RATE, KL_WEIGHT = 5, 1e-6, 0.001
-REFERENCE = DEFAULT_MODEL  # the model before its warm start, so that the policy differs from the reference
 ACTING = ["max_turns=2", "retriever.topk=3", "data.max_obs_length=500", "data.max_response_length=96"]
 
 # Each recorded rollout's queries (numbered as in `_queries`), and whether it answers rightly.
@@ -36,12 +38,26 @@ class Setup:
     def model(self) -> Path:
         return self.work / "warm_start"
 
+    @property
+    def reference(self) -> Path:
+        """The policy, moved a tenth of the way back to where its warm start began."""
+        return self.work / "reference"
+
     def prepare(self) -> None:
         """Index and warm-start, unless `work` holds the results already."""
         commands.index(self.data / "corpus.jsonl.gz", self.work / "index")
         if not self.model.exists():
             questions, settings = self.data / "single_hop_train.jsonl", [*ACTING, "warm_start.demonstrations=64"]
             commands.warm_start(DEFAULT_MODEL, questions, self.model, self.work / "index", settings=settings)
+        if not self.reference.exists():
+            policy, base = (
+                AutoModelForCausalLM.from_pretrained(name, dtype="float32") for name in (self.model, DEFAULT_MODEL)
+            )
+            for weight, start in zip(policy.parameters(), base.parameters(), strict=True):
+                weight.data.lerp_(start.data, 0.1)
+            with atomic_directory(self.reference) as draft:
+                policy.save_pretrained(draft)
+                Tokenizer.load(self.model).save(draft)
 
     def inputs(self, model: str | Path, kl: bool = False) -> RunInputs:
         actor = {"use_kl_loss": kl, "kl_loss_coef": KL_WEIGHT, "entropy_coeff": 0, "optim.lr": LEARNING_RATE}
@@ -65,6 +81,7 @@ class Batch:
     questions: list[Question]
     seed: int
     recorded: list[Trajectory] | None = None  # what a replayed step is held to
+    skip_sampling: bool = False  # to try TRL's micro-batch sizes quickly
 
 
 def live_batch(inputs: RunInputs, seed: int) -> Batch:

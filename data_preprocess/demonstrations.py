@@ -29,10 +29,10 @@ def collect_demonstrations(
     dialect = agent.manager.dialect
 
     def script(trajectory: Trajectory) -> str:
-        queries, turn = _queries(trajectory.question), len(trajectory.turns)
+        (queries, thoughts), turn = _plan(trajectory.question), len(trajectory.turns)
         if turn < len(queries):
-            return dialect.write_search(_thought(turn, len(queries)), queries[turn])
-        return dialect.write_answer(_thought(turn, len(queries)), _shown_answer(trajectory) or "")
+            return dialect.write_search(thoughts[turn], queries[turn])
+        return dialect.write_answer(thoughts[turn], _shown_answer(trajectory) or "")
 
     kept: list[Trajectory] = []
     for start in range(0, len(questions), _BATCH):
@@ -73,17 +73,16 @@ class _ScriptOwner:
         return nullcontext(self.engine)
 
 
-def _queries(question: Question) -> list[str]:
+def _plan(question: Question) -> tuple[list[str], list[str]]:
+    """The queries, and the thought before each of them and before the answer."""
     metadata = question.extra_info.get("metadata")
-    queries = metadata.get("search_queries") if isinstance(metadata, dict) else None
-    return [str(query) for query in queries] if isinstance(queries, list) and queries else [question.text]
-
-
-def _thought(turn: int, searches: int) -> str:
-    """The first thought is a plan, which the later ones follow: a small model learns when to stop far sooner so."""
-    if turn == 0:
-        return "I can look this up directly." if searches == 1 else "This takes several steps."
-    return "This takes another step." if turn < searches else "I can answer now."
+    metadata = metadata if isinstance(metadata, dict) else {}
+    listed = metadata.get("search_queries")
+    queries = [str(query) for query in listed] if isinstance(listed, list) and listed else [question.text]
+    first = metadata.get("first_thought") or (
+        "I can look this up directly." if len(queries) == 1 else "This takes several steps."
+    )
+    return queries, [str(first), *["This takes another step."] * (len(queries) - 1), "I can answer now."]
 
 
 def _shown_answer(trajectory: Trajectory) -> str | None:

@@ -86,9 +86,11 @@ def _question(entries: dict[str, dict[str, str]], two_hop: bool, randomness: ran
         subject = phrase.format(subject)
         queries.append(entries[kind]["name"])
     attribute, question = randomness.choice(list(_KINDS[kind][1].items()))
+    # With the subject copied just before the plan, a small model tells the two kinds apart within a few steps.
+    thought = f"About {subject}: {'this takes several steps' if two_hop else 'one search will do'}."
     return {
         "data_source": "encyclopedia_two_hop" if two_hop else "encyclopedia_one_hop",
         "question": question.format(subject),
         "golden_answers": [entries[kind][attribute]],
-        "metadata": {"search_queries": queries},  # read by the warm start alone
+        "metadata": {"search_queries": queries, "first_thought": thought},  # read by the warm start alone
     }

@@ -15,6 +15,7 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        libc.malloc_trim(0)  # what earlier work in this process left behind is of no use to the next
 
 
 def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
