@@ -23,6 +23,7 @@ exec python -m verl.trainer.main_ppo \
     actor_rollout_ref.actor.use_kl_loss=true \
     actor_rollout_ref.actor.kl_loss_coef=0.001 \
     actor_rollout_ref.actor.kl_loss_type=low_var_kl \
+    trainer.n_gpus_per_node=auto \
     trainer.total_epochs=15 \
     trainer.total_training_steps=1005 \
     trainer.save_freq=100 \

@@ -24,6 +24,7 @@ exec python -m verl.trainer.main_ppo \
     critic.optim.lr=1e-5 \
     critic.optim.lr_warmup_steps_ratio=0.015 \
     critic.model.enable_gradient_checkpointing=true \
+    trainer.n_gpus_per_node=auto \
     trainer.total_epochs=15 \
     trainer.total_training_steps=1005 \
     trainer.save_freq=100 \

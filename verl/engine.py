@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
+from retrieval.files import UserError
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -28,6 +30,14 @@ class Request:
     episode: Hashable  # the same for all turns of one episode
     stop: tuple[str, ...] = ()
     on_token: Callable[[int], None] | None = None
+    group: Hashable = None  # episodes that share a prompt
+
+    def streamed(self, completion: "Completion") -> "Completion":
+        """For an engine whose tokens arrive all at once."""
+        if self.on_token:
+            for token in completion.ids:
+                self.on_token(token)
+        return completion
 
 
 class Finish(StrEnum):
@@ -50,6 +60,24 @@ class Completion:
 
 class Engine(Protocol):
     async def generate(self, request: Request) -> Completion: ...
+
+
+class Replicas:
+    """Engines with the same weights. A group stays on the one that has its prompt and its episodes' history cached."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
+        self._homes: dict[Hashable, Engine] = {}
+
+    async def generate(self, request: Request) -> Completion:
+        key = request.episode if request.group is None else request.group
+        return await self._homes.setdefault(key, self._engines[len(self._homes) % len(self._engines)]).generate(request)
+
+
+class WorkerFailure(UserError):
+    """A worker or an engine has failed, and the run cannot go on."""
+
+    exit_status = 1
 
 
 def derive_seed(*parts: object) -> int:

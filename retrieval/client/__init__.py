@@ -4,10 +4,10 @@ from pathlib import Path
 
 from retrieval.client.base import RetrieverOutage, SearchClient
 from retrieval.client.local import LocalClient
-from retrieval.client.remote import RemoteClient, redact_url
+from retrieval.client.remote import RemoteClient, is_this_machine, redact_url
 from retrieval.files import UserError
 
-__all__ = ["RetrieverOutage", "SearchClient", "connect", "redact_url"]
+__all__ = ["RetrieverOutage", "SearchClient", "connect", "is_this_machine", "redact_url"]
 
 
 def connect(

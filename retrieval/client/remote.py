@@ -104,7 +104,7 @@ class RemoteClient(BatchingClient):
 
     async def _post(self, body: bytes) -> httpx.Response:
         # A connection for each batch costs little, and none outlives its event loop or goes stale between steps.
-        use_proxies = not _is_this_machine(self._url.host)
+        use_proxies = not is_this_machine(self._url.host)
         async with httpx.AsyncClient(verify=self._tls, trust_env=use_proxies, timeout=None) as http:
             return await http.post(self._url, content=body, headers={"Content-Type": "application/json"})
 
@@ -132,7 +132,7 @@ def _parse_url(url: str) -> httpx.URL:
     raise UserError(f"The retriever URL {redact_url(url)} is not valid. Write it like http://127.0.0.1:8000/retrieve.")
 
 
-def _is_this_machine(host: str) -> bool:
+def is_this_machine(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from retrieval.files import write_json, write_jsonl
-from search_r1.llm_agent.builder import build_agent
+from search_r1.llm_agent.builder import running_agent
 from search_r1.llm_agent.dialects.tags import Mode
 from search_r1.llm_agent.generation import LLMGenerationManager
 from verl.config import Config
@@ -26,17 +26,19 @@ def evaluate(inputs: RunInputs, mode: Mode, out: Path) -> dict[str, Any]:
     """Write `trajectories.jsonl` and `summary.json` into `out`, and return the summary."""
     config = inputs.config
     is_own_mode = mode == ("search" if config.do_search else "direct")
-    agent = build_agent(inputs, baseline=None if is_own_mode else mode)
-    trajectories = run_episodes(agent.manager, agent.val_questions, config, f"Evaluating ({mode})")
+    with running_agent(inputs, baseline=None if is_own_mode else mode) as agent:
+        trajectories = run_episodes(agent.manager, agent.val_questions, config, f"Evaluating ({mode})")
     RewardManager()(trajectories)
     OverflowWarner()(trajectories)
     settings = {
         "model": config.actor_rollout_ref.model.path,
         "data": list(config.data.val_files),
-        "count": len(trajectories),
+        "count": len(agent.val_questions),
+        "episodes": len(trajectories),
         "mode": mode,
         "decoding": asdict(_sampling(config)),
         "dtype": str(agent.workers.dtype).removeprefix("torch."),
+        "engine": config.actor_rollout_ref.rollout.name,
         "seed": config.trainer.seed,
         **agent_settings(config, agent.val_questions if is_own_mode else (), agent.budget.scope),
     }
@@ -54,10 +56,11 @@ def evaluate(inputs: RunInputs, mode: Mode, out: Path) -> dict[str, Any]:
 def run_episodes(
     manager: LLMGenerationManager, questions: Sequence[Question], config: Config, label: str
 ) -> list[Trajectory]:
-    """One episode a question. Seeds follow the question's place, so the batch size changes nothing."""
-    prompts = manager.make_prompts(questions, _sampling(config), derive_seed(config.trainer.seed, "validation"))
-    with progress_bar(label, len(questions), "question") as bar:
-        for batch in prompts.split(config.data.val_batch_size or len(prompts)):
+    """Seeds follow the question's place, so the batch size changes nothing."""
+    copies, seed = config.actor_rollout_ref.rollout.val_kwargs.n, derive_seed(config.trainer.seed, "validation")
+    prompts = manager.make_prompts(questions, _sampling(config), seed, copies)
+    with progress_bar(label, len(prompts), "episode") as bar:
+        for batch in prompts.split(copies * (config.data.val_batch_size or len(questions))):
             manager.run_llm_loop(batch, on_group=lambda group: bar.update(len(group)))
     return prompts.trajectories
 
@@ -76,7 +79,7 @@ def _sampling(config: Config) -> Sampling:
 
 def _scores(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     return {
-        "count": len(trajectories),
+        "count": len({each.group for each in trajectories}),
         "em": fmean(exact_match(each.answer, each.question.golden_answers) for each in trajectories),
         "f1": fmean(f1_score(each.answer, each.question.golden_answers) for each in trajectories),
         "searches": fmean(len(each.executed_calls) for each in trajectories),

@@ -111,6 +111,12 @@ def evaluate(
         print(f"{name}: exact match {scores['em']:.3f}, F1 {scores['f1']:.3f}, {scores['count']} questions")
 
 
+def export(checkpoint: Path, out: Path, hf_model_path: str | None = None) -> None:
+    from verl.model_merger import export
+
+    export.export(checkpoint, out, hf_model_path)
+
+
 def _retriever(index: Path | None, url: str | None) -> Mapping[str, Any]:
     if url:
         return {"retriever.url": url, "retriever.index": None}

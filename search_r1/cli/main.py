@@ -80,6 +80,22 @@ def _parser() -> argparse.ArgumentParser:
         "train", "commands:train", "train with PPO or GRPO", "data.train_files=train.parquet retriever.index=my_index"
     )
 
+    added = command(
+        "doctor", "doctor:doctor", "check a training configuration without training", "data.train_files=train.parquet"
+    )
+    added.add_argument("--estimate-only", action="store_true", help="for another machine: check no file or device")
+
+    added = command(
+        "export",
+        "commands:export",
+        "write a checkpoint as a plain model",
+        "checkpoints/run --out model",
+        settings=False,
+    )
+    added.add_argument("checkpoint", type=_path, help="a run, a global_step_N folder, verl's FSDP shards or an adapter")
+    added.add_argument("--out", type=_path, required=True, help="the Hugging Face folder to write")
+    added.add_argument("--hf_model_path", help="the base model, where the checkpoint does not hold or name one")
+
     example = "--model warm --questions val.jsonl --index my_index --out scores"
     added = command("eval", "commands:evaluate", "score a model on questions", example)
     _add_agent_arguments(added, "a folder for summary.json and trajectories.jsonl")

@@ -1,7 +1,9 @@
 """The one way from checked inputs to an agent, for training, the warm start and evaluation alike."""
 
 import gc
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from retrieval.files import UserError
@@ -11,23 +13,32 @@ from verl.config import Budget, resolve_budget
 from verl.config.budget import MIN_TURN_TOKENS
 from verl.trajectory import Question
 from verl.utils.console import say
+from verl.utils.machine import joins_cluster
 from verl.utils.preflight import RunInputs
 from verl.utils.tokenizer import Tokenizer
+from verl.workers.interface import Workers
+from verl.workers.out_of_memory import explaining_out_of_memory
 from verl.workers.worker_group import WorkerGroup
 
 
 @dataclass(frozen=True)
-class Agent:
+class Plan:
+    """All that is settled before any weights load."""
+
     tokenizer: Tokenizer
     budget: Budget
-    workers: WorkerGroup
-    manager: LLMGenerationManager
+    generation: GenerationConfig
     train_questions: list[Question]
     val_questions: list[Question]
 
 
-def build_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None = None) -> Agent:
-    """Prompts are measured before any weights load. `learn` adds the reference and the critic, if they are needed."""
+@dataclass(frozen=True)
+class Agent(Plan):
+    workers: Workers
+    manager: LLMGenerationManager
+
+
+def plan_agent(inputs: RunInputs, baseline: Mode | None = None) -> Plan:
     config = inputs.config
     tokenizer = Tokenizer.load(config.actor_rollout_ref.model.path)
     mode: Mode = baseline or ("search" if config.do_search else "direct")
@@ -39,14 +50,35 @@ def build_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None
         _fitting(questions, TagDialect(config.agent, tokenizer), generation, config.data.filter_overlong_prompts)
         for questions in (inputs.train_questions, inputs.val_questions)
     )
-    budget = resolve_budget(config, len(train))
+    return Plan(tokenizer, resolve_budget(config, len(train)), generation, train, val)
+
+
+def build_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None = None) -> Agent:
+    """`learn` adds the reference and the critic, if they are needed. The caller closes the workers."""
+    config, plan = inputs.config, plan_agent(inputs, baseline)
+    reference, critic = learn and config.uses_reference, learn and config.uses_critic
     gc.collect()  # reference cycles can keep an earlier agent's models and optimizer alive
-    workers = WorkerGroup(
-        config, budget, tokenizer, reference=learn and config.uses_reference, critic=learn and config.uses_critic
-    )
-    return Agent(
-        tokenizer, budget, workers, LLMGenerationManager(tokenizer, workers, generation, inputs.client), train, val
-    )
+    workers: Workers
+    if config.trainer.workers > 1:
+        if not joins_cluster(config.trainer):
+            # Ray reads these as it is imported. A cluster of one node stays on loopback, and reports to nobody.
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        from verl.workers.ray_group import RayWorkerGroup
+
+        workers = RayWorkerGroup(config, plan.budget, reference=reference, critic=critic)
+    else:
+        workers = WorkerGroup(config, plan.budget, plan.tokenizer, reference=reference, critic=critic)
+    manager = LLMGenerationManager(plan.tokenizer, workers, plan.generation, inputs.client)
+    return Agent(**vars(plan), workers=workers, manager=manager)
+
+
+@contextmanager
+def running_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None = None) -> Iterator[Agent]:
+    with explaining_out_of_memory():
+        agent = build_agent(inputs, learn=learn, baseline=baseline)
+        with closing(agent.workers):
+            yield agent
 
 
 def _fitting(

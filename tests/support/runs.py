@@ -1,6 +1,7 @@
 """Short ways to a configuration, an agent and a run."""
 
 from retrieval.files import read_records
+from search_r1.llm_agent.builder import build_agent
 from verl.config import load_config
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 from verl.utils.preflight import check_inputs
@@ -17,7 +18,7 @@ def configure(model, *settings):
 
 def make_trainer(config, reward_fn=None):
     inputs = check_inputs(config, train=True, validate=bool(config.data.val_files), search=config.do_search)
-    return RayPPOTrainer(inputs, RunFolder(config), reward_fn)
+    return RayPPOTrainer(config, build_agent(inputs, learn=True), RunFolder(config), reward_fn)
 
 
 def read_rows(path):

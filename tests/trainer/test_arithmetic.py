@@ -98,3 +98,39 @@ def test_the_adaptive_kl_weight_moves_towards_its_target():
         controller.update(kl=5.0, trajectories=50)
         controller.update(kl=0.09, trajectories=50)
         assert controller.value == pytest.approx(expected)
+
+
+def test_grpo_without_the_deviation():
+    assert core_algos.compute_grpo_outcome_advantage([1, 0, 0, 0], "aaaa", standardize=False) == [
+        0.75,
+        -0.25,
+        -0.25,
+        -0.25,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [
+        ("clip_ratio=0.2", [-1.2, 0.8, 5]),
+        ("clip_ratio_high=0.3", [-1.3, 0.8, 5]),
+        ("clip_ratio_low=0.4", [-1.2, 0.6, 5]),
+        ("clip_ratio_c=3", [-1.2, 0.8, 3]),
+        ("tis_imp_ratio_cap=2", [-1.2 * 2, 0.8 * 0.5, 5]),
+    ],
+)
+def test_other_clips_and_importance_weights(setting, expected):
+    outputs = {"log_probs": tensor([5, 0.5, 5]).log(), "entropy": torch.zeros(3)}
+    inputs = {
+        "old_log_probs": torch.zeros(3),
+        "sampler_log_probs": tensor([0.1, 2, 1]).log(),
+        "advantages": tensor([1.0, -1, -1]),
+    }
+    losses = [actor_loss(f"{A}.actor.{setting}")(outputs, inputs | {"weights": one})[0].item() for one in torch.eye(3)]
+    assert losses == pytest.approx(expected)
+
+
+def test_the_cosine_schedule():
+    settings = ["lr=2", "lr_warmup_steps=2", "warmup_style=cosine", "min_lr_ratio=0.5"]
+    optim = configure("unused", *(f"critic.optim.{setting}" for setting in settings)).critic.optim
+    assert [core_algos.learning_rate(optim, step, 5) for step in range(1, 6)] == pytest.approx([1, 2, 2, 1.75, 1.25])

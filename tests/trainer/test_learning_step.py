@@ -179,3 +179,11 @@ def test_a_spare_row_of_the_output_layer_does_not_end_the_run(tmp_path):
     (rows,) = mini_batches(data, (), size=4, epochs=1, seed=0)
     agent.workers.update("actor", rows, supervised_loss, 0.01)
     assert not module.lm_head.weight.equal(weights)
+
+
+@pytest.mark.parametrize(
+    ("mode", "weights"), [("seq-mean-token-sum", [1 / 2, 1 / 2]), ("seq-mean-token-mean", [1 / 6, 1 / 10])]
+)
+def test_other_aggregations(mode, weights):
+    (rows,) = mini_batches(DataProto([episode(0, first=(9,)), episode(0, first=(9, 9, 9))]), (), 2, 1, 0, mode)
+    assert [float(row.inputs["weights"][0]) for row in rows] == pytest.approx(weights)

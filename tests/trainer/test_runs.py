@@ -156,3 +156,28 @@ def test_a_folder_is_not_continued_from_another_model_and_keeps_its_earlier_sett
         run(f"{A}.model.path={tiny_model}")
     run(steps=3)
     assert (folder / "config.until_step_2.yaml").read_text() == first != (folder / "config.yaml").read_text()
+
+
+def test_old_checkpoints_go_and_a_named_one_starts_another_folder(run):
+    folder = run("trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=2", steps=4)
+    assert sorted(path.name for path in folder.glob("global_step_*")) == ["global_step_3", "global_step_4"]
+    named = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder / 'global_step_3'}"]
+    with pytest.raises(UserError, match="a run of its own"):
+        run(*named, steps=4)
+    branch = run(*named, steps=4, out="branch")
+    assert untimed(branch) == untimed(folder)[3:]
+    torch.testing.assert_close(weights(branch, 4), weights(folder, 4), atol=0, rtol=0)
+
+
+def test_a_runs_folder_is_a_model_and_validation_can_sample_several_episodes(run):
+    folder = run(
+        f"{A}.model.path={run()}",
+        f"{A}.rollout.val_kwargs.n=3",
+        "trainer.val_only=true",
+        "trainer.max_saved_trajectories=null",
+        out="scores",
+    )
+    assert (
+        len({(row["id"], row["sample"]) for row in read_rows(folder / "trajectories" / "val_step_000000.jsonl")})
+        == 7 * 3
+    )

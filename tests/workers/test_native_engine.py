@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from verl.engine import GREEDY, Finish, Request, Sampling
 from verl.utils.tokenizer import Tokenizer
-from verl.workers.models import SUPPORTED_MODEL_TYPES, frozen_copy, load_policy
+from verl.workers.models import SUPPORTED_MODEL_TYPES, load_policy
 from verl.workers.rollout import kv_cache
 from verl.workers.rollout.native import NativeEngine
 from verl.workers.rollout.sampler import sample_tokens
+from verl.workers.weights import frozen_model, skeleton_of, whole_weights
 
 from support.models import plain_log_probs, save_tiny_model
 
@@ -24,8 +25,9 @@ def a_cache_that_has_to_grow(monkeypatch):
 
 
 def make_engine(folder, device="cpu", cache_tokens=4096, max_sequences=64, prefill_tokens=150):
+    model, device = load_policy(str(folder)), torch.device(device)
     return NativeEngine(
-        frozen_copy(load_policy(str(folder), torch.device(device)), torch.float32),
+        frozen_model(skeleton_of(model, device), whole_weights(model, device), torch.float32),
         Tokenizer.load(folder),
         cache_tokens=cache_tokens,
         max_sequences=max_sequences,

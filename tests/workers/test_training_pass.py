@@ -82,7 +82,7 @@ def test_the_gradient_is_the_plain_one_on_random_trees_masks_and_splits(
     workers, losses = make_workers(tiny_model, *checkpointing)
     rows = random_rows(sequences)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log_probs, "_LOGITS_PER_CHUNK", 258 * chunk)
+        patch.setattr(log_probs, "LOGITS_PER_CHUNK", 258 * chunk)
         patch.setattr(causal_attention, "_BLOCK_TOKENS", chunk)
         packed = packed_gradient(workers, role, rows, losses[role], PassLimit(tokens))
     assert_same_result(packed, plain_gradient(tiny_model, workers, role, rows, losses[role]))

@@ -24,7 +24,7 @@ from pydantic import TypeAdapter, ValidationError
 from retrieval.client import redact_url
 from retrieval.files import UserError
 from verl.config.schema import Config
-from verl.config.spellings import ALIASES, INERT, keep_one_group_size, why_idle
+from verl.config.spellings import ALIASES, CONVERTED, INERT, keep_one_group_size, translate, why_idle
 
 CONFIG_DIR = Path(__file__).parents[1] / "trainer" / "config"
 FORMAT_VERSION = 1
@@ -51,17 +51,19 @@ def load_config(
     from_file = _read_yaml(file) if file else []
     settings: dict[str, Any] = {}
     for key, value in [*base, *_literal(defaults), *from_file, *typed, *_literal(fixed)]:
+        settings |= translate(key, value)
         _require_known(key)
-        settings[ALIASES.get(key, key)] = value
 
     given = [ALIASES.get(key, key) for key, _ in typed]
     if note := keep_one_group_size(settings, given):
         report(note)
     config = _validate({key: value for key, value in settings.items() if key not in INERT})
+    # A file lists many keys that nobody chose, so only those that differ from a fixed default count.
+    chosen = {*given, *_differing(from_file, dict(base))}
 
     idle: dict[str, list[str]] = defaultdict(list)
     for key in settings:
-        if reason := INERT.get(key) or (why_idle(key, config) if key in given else None):
+        if reason := INERT.get(key) or (why_idle(key, config) if key in chosen else None):
             idle[reason].append(key)
         elif unused and key in given and re.match(unused[0], key):
             idle[unused[1]].append(key)
@@ -75,6 +77,8 @@ def flat_settings(config: Config) -> dict[str, Any]:
     settings = dict(_flatten(_ADAPTER.dump_python(config, mode="json")))
     if config.retriever.url:
         settings["retriever.url"] = redact_url(config.retriever.url)
+    rollout = config.actor_rollout_ref.rollout
+    settings["actor_rollout_ref.rollout.urls"] = [redact_url(url) for url in rollout.urls]
     return settings
 
 
@@ -125,6 +129,11 @@ def _read_yaml(file: Path) -> list[tuple[str, Any]]:
     return list(settings.items())
 
 
+def _differing(settings: Sequence[tuple[str, Any]], defaults: Mapping[str, Any]) -> list[str]:
+    ours = [item for key, value in settings for item in translate(key, value).items()]
+    return [key for key, value in ours if value != defaults.get(key) and "${" not in str(defaults.get(key))]
+
+
 def _literal(settings: Mapping[str, Any] | None) -> list[tuple[str, Any]]:
     """Escape what OmegaConf would take for an interpolation."""
 
@@ -163,7 +172,7 @@ def _schema_keys(section: Any, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{name}"
 
 
-_KNOWN_KEYS = (*_schema_keys(Config), *ALIASES, *INERT)
+_KNOWN_KEYS = (*_schema_keys(Config), *ALIASES, *CONVERTED, *INERT)
 
 
 def _require_known(key: str) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from verl.config.devices import visible_gpus
+
 
 def _as_list(value: Any) -> Any:
     if value is None:
@@ -38,8 +40,11 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 TextList = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Template = Annotated[str, AfterValidator(_has_question)]
-SampleSize = Annotated[Count | None, BeforeValidator(lambda size: None if size == -1 else size)]
+_MINUS_ONE_IS_NONE = BeforeValidator(lambda value: None if value == -1 else value)
+SampleSize = Annotated[Count | None, _MINUS_ONE_IS_NONE]
 Truncation = Literal["error", "left", "right", "middle"]
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean"]
+DeviceCount = Annotated[Count, BeforeValidator(lambda count: max(visible_gpus(), 1) if count == "auto" else count)]
 KLEstimator = Literal["kl", "abs", "mse", "low_var_kl"]
 
 
@@ -68,6 +73,7 @@ class DataConfig:
     train_files: TextList
     val_files: TextList
     prompt_key: str
+    reward_fn_key: str
     train_data_num: SampleSize
     val_data_num: SampleSize
     train_batch_size: Count
@@ -83,6 +89,16 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
+class WeightOffloadConfig:
+    param_offload: bool
+
+
+@dataclass(frozen=True)
+class OffloadConfig(WeightOffloadConfig):
+    optimizer_offload: bool
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     path: Text
     enable_gradient_checkpointing: bool
@@ -91,12 +107,23 @@ class ModelConfig:
 @dataclass(frozen=True)
 class PolicyModelConfig(ModelConfig):
     dtype: Literal["auto", "float32", "bfloat16"]
+    lora_rank: NonNegativeInt
+    lora_alpha: Positive
+    target_modules: TextList
+
+
+@dataclass(frozen=True)
+class CriticModelConfig(ModelConfig):
+    fsdp_config: OffloadConfig
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     lr: NonNegative
     lr_warmup_steps_ratio: Fraction
+    lr_warmup_steps: Annotated[NonNegativeInt | None, _MINUS_ONE_IS_NONE]
+    lr_scheduler_type: Literal["constant", "cosine"]
+    min_lr_ratio: Fraction | None
     betas: tuple[Beta, Beta]
     weight_decay: NonNegative
 
@@ -108,6 +135,7 @@ class LearnerConfig:
     ppo_mini_batch_size: Count
     ppo_epochs: Count
     ppo_micro_batch_size: Count | None
+    ppo_micro_batch_size_per_gpu: Count | None
     ppo_max_token_len_per_gpu: Count | None
     use_dynamic_bsz: bool
 
@@ -115,6 +143,12 @@ class LearnerConfig:
 @dataclass(frozen=True)
 class ActorConfig(LearnerConfig):
     clip_ratio: Positive
+    clip_ratio_low: Positive | None
+    clip_ratio_high: Positive | None
+    clip_ratio_c: Annotated[float, Field(gt=1)] | None
+    tis_imp_ratio_cap: Annotated[Positive | None, _MINUS_ONE_IS_NONE]
+    loss_agg_mode: Aggregation
+    fsdp_config: OffloadConfig
     entropy_coeff: NonNegative
     use_kl_loss: bool
     kl_loss_coef: NonNegative
@@ -123,15 +157,17 @@ class ActorConfig(LearnerConfig):
 
 @dataclass(frozen=True)
 class CriticConfig(LearnerConfig):
-    model: ModelConfig
+    model: CriticModelConfig
     cliprange_value: Positive
     forward_micro_batch_size: Count | None
+    forward_micro_batch_size_per_gpu: Count | None
     forward_max_token_len_per_gpu: Count | None
 
 
 @dataclass(frozen=True)
 class LogProbConfig:
     log_prob_micro_batch_size: Count | None
+    log_prob_micro_batch_size_per_gpu: Count | None
     log_prob_max_token_len_per_gpu: Count | None
     log_prob_use_dynamic_bsz: bool
 
@@ -139,6 +175,7 @@ class LogProbConfig:
 @dataclass(frozen=True)
 class ValSamplingConfig:
     do_sample: bool
+    n: Count
     temperature: NonNegative
     top_p: Share
     top_k: int
@@ -146,7 +183,7 @@ class ValSamplingConfig:
 
 @dataclass(frozen=True)
 class RolloutConfig(LogProbConfig):
-    name: Literal["native", "hf"]
+    name: Literal["native", "vllm", "sglang"]
     n_agent: Count | None
     n: Count | None
     temperature: Positive
@@ -158,6 +195,25 @@ class RolloutConfig(LogProbConfig):
     gpu_memory_utilization: Share
     kv_cache_tokens: Count | None
     val_kwargs: ValSamplingConfig
+    python: Text | None
+    urls: TextList
+    engine_args: Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+    tensor_model_parallel_size: Count
+    enforce_eager: bool
+    free_cache_engine: bool
+    weight_update: Literal["auto", "reload", "restart"]
+    weights_dir: Text | None
+    max_sampler_gap: Positive | None
+    timeout: Positive
+
+    @property
+    def uses_servers(self) -> bool:
+        return self.name != "native"
+
+
+@dataclass(frozen=True)
+class ReferenceConfig(LogProbConfig):
+    fsdp_config: WeightOffloadConfig
 
 
 @dataclass(frozen=True)
@@ -165,7 +221,7 @@ class ActorRolloutRefConfig:
     model: PolicyModelConfig
     actor: ActorConfig
     rollout: RolloutConfig
-    ref: LogProbConfig
+    ref: ReferenceConfig
 
 
 @dataclass(frozen=True)
@@ -181,6 +237,7 @@ class AlgorithmConfig:
     adv_estimator: Literal["gae", "grpo"]
     gamma: Fraction
     lam: Fraction
+    norm_adv_by_std_in_grpo: bool
     use_kl_in_reward: bool | None
     kl_penalty: KLEstimator
     kl_ctrl: KLControlConfig
@@ -198,7 +255,7 @@ class WarmStartConfig:
 class TrainerConfig:
     seed: int
     device: Literal["auto", "cpu", "cuda"]
-    n_gpus_per_node: Count
+    n_gpus_per_node: DeviceCount
     nnodes: Count
     total_epochs: Count
     total_training_steps: Count | None
@@ -212,7 +269,13 @@ class TrainerConfig:
     project_name: Text
     experiment_name: Text
     default_local_dir: Text
-    resume_mode: Literal["auto", "disable"]
+    resume_mode: Literal["auto", "disable", "resume_path"]
+    resume_from_path: Text | None
+    max_actor_ckpt_to_keep: Count | None
+
+    @property
+    def workers(self) -> int:
+        return self.nnodes * self.n_gpus_per_node
 
 
 @dataclass(frozen=True)

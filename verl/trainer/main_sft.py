@@ -7,7 +7,7 @@ from pathlib import Path
 
 from data_preprocess.demonstrations import collect_demonstrations
 from retrieval.files import atomic_directory
-from search_r1.llm_agent.builder import Agent, build_agent
+from search_r1.llm_agent.builder import Agent, running_agent
 from verl.config import Config
 from verl.engine import derive_seed
 from verl.protocol import DataProto
@@ -22,8 +22,7 @@ from verl.utils.preflight import RunInputs
 def warm_start(inputs: RunInputs, out: Path) -> None:
     """Leave a Hugging Face model in `out`."""
     config = inputs.config
-    with atomic_directory(out) as draft:
-        agent = build_agent(inputs)
+    with atomic_directory(out) as draft, running_agent(inputs) as agent:
         shuffled = random.Random(derive_seed(config.trainer.seed, "demonstrations")).sample(
             agent.train_questions, len(agent.train_questions)
         )

@@ -15,12 +15,14 @@ _READ_COLUMNS = {"id", "question", "golden_answers", "ground_truth", "reward_mod
 _UNNAMED_SOURCE = "custom"
 
 
-def load_questions(files: Sequence[str | Path], prompt_key: str = "prompt") -> list[Question]:
+def load_questions(
+    files: Sequence[str | Path], prompt_key: str = "prompt", source_key: str = "data_source"
+) -> list[Question]:
     questions: list[Question] = []
     for file in files:
         path, before = Path(file).expanduser(), len(questions)
         for record in read_records(path):
-            questions.append(_to_question(record, prompt_key, default_id=str(len(questions))))
+            questions.append(_to_question(record, prompt_key, source_key, default_id=str(len(questions))))
         if len(questions) == before:
             raise UserError(f"{path} holds no questions: give it rows with question and golden_answers")
     return questions
@@ -49,7 +51,7 @@ class QuestionBatches:
         return [self._questions[index] for index in order[batch * self._batch_size :][: self._batch_size]]
 
 
-def _to_question(record: Record, prompt_key: str, default_id: str) -> Question:
+def _to_question(record: Record, prompt_key: str, source_key: str, default_id: str) -> Question:
     row = {key: value for key, value in record.fields.items() if value is not None}
     extra_info = row.get("extra_info", {})
     if not isinstance(extra_info, Mapping):
@@ -64,7 +66,7 @@ def _to_question(record: Record, prompt_key: str, default_id: str) -> Question:
         id=str(row.get("id", default_id)),
         text=text.strip(),
         golden_answers=_golden_answers(row, record.where),
-        data_source=str(row.get("data_source", _UNNAMED_SOURCE)),
+        data_source=str(row.get(source_key, _UNNAMED_SOURCE)),
         prompt=prompt,
         # Parquet columns can hold dates and bytes, and trajectories are saved as JSON.
         extra_info=json.loads(json.dumps({**other_columns, **extra_info}, default=str)),

@@ -6,10 +6,28 @@ from pathlib import Path
 
 from retrieval.files import UserError
 
+LATEST = "latest_checkpointed_iteration.txt"
+VERL_FIRST_SHARD = "model_world_size_*_rank_0.pt"
+
+
+def latest_checkpoint(path: Path) -> Path:
+    """Of a run's folder; any other path is left as it is."""
+    if not (path / LATEST).is_file():
+        return path
+    return path / f"global_step_{(path / LATEST).read_text(errors='replace').strip()}"
+
 
 def locate_model(name: str | Path) -> str:
     """The folder that holds the model (a checkpoint's is `actor/`), or else the hub name."""
-    path = Path(name).expanduser()
+    path = latest_checkpoint(Path(name).expanduser())
+    if (
+        any(path.glob(VERL_FIRST_SHARD))
+        or any(path.glob(f"actor/{VERL_FIRST_SHARD}"))
+        or (path / "adapter_config.json").exists()
+    ):
+        raise UserError(
+            f"{path} holds verl's shards or an adapter: run `search-r1 export {path} --out DIR`, and name DIR"
+        )
     for folder in (path, path / "actor"):
         if (folder / "config.json").is_file():
             return str(folder)

@@ -10,6 +10,7 @@ from verl.config import Config, resolve_budget
 from verl.trajectory import Question
 from verl.utils.dataset import load_questions, sample_questions
 from verl.utils.hub import locate_model
+from verl.utils.machine import check_machine
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,8 @@ class RunInputs:
 def check_inputs(config: Config, *, train: bool, validate: bool, search: bool) -> RunInputs:
     """Read the splits that are asked for, and reach the retriever if there is a `search`."""
     data, trainer = config.data, config.trainer
-    for key, count in (("trainer.nnodes", trainer.nnodes), ("trainer.n_gpus_per_node", trainer.n_gpus_per_node)):
-        if count > 1:
-            raise UserError(f"{key}={count}, but a run uses one device: set {key}=1")
     resolve_budget(config)
+    check_machine(config)
     locate_model(config.actor_rollout_ref.model.path)
     splits = {"data.train_files": data.train_files} if train else {}
     splits |= {"data.val_files": data.val_files} if validate else {}
@@ -39,7 +38,9 @@ def check_inputs(config: Config, *, train: bool, validate: bool, search: bool) -
     client = _reach_retriever(config) if search else None
 
     def read(key: str, count: int | None) -> list[Question]:
-        return sample_questions(load_questions(splits.get(key, ()), data.prompt_key), count, trainer.seed)
+        return sample_questions(
+            load_questions(splits.get(key, ()), data.prompt_key, data.reward_fn_key), count, trainer.seed
+        )
 
     return RunInputs(
         config, read("data.train_files", data.train_data_num), read("data.val_files", data.val_data_num), client

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,8 +13,7 @@ from verl.config import Config, load_config
 from verl.config.loader import to_yaml
 from verl.trajectory import Trajectory
 from verl.utils.console import say
-
-_LATEST = "latest_checkpointed_iteration.txt"
+from verl.utils.hub import LATEST
 
 
 class RunFolder:
@@ -39,14 +39,22 @@ class RunFolder:
             )
         if self.latest_step:
             self._refuse_another_model()
+        self.resume_from = self.checkpoint(self.latest_step) if self.latest_step else None
+        if config.trainer.resume_mode == "resume_path":
+            self.resume_from = self._named_checkpoint()
+        self.resumed_step = _step_of(self.resume_from) if self.resume_from else 0
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"global_step_{step}"
 
     def mark_latest(self, step: int) -> None:
-        with atomic_file(self.path / _LATEST) as file:
+        with atomic_file(self.path / LATEST) as file:
             file.write_text(str(step))
         self.latest_step = step
+        if keep := self._config.trainer.max_actor_ckpt_to_keep:
+            steps = sorted(each for path in self.path.iterdir() if 0 < (each := _step_of(path)) <= step)
+            for old in steps[:-keep]:
+                shutil.rmtree(self.checkpoint(old))
 
     def start(self) -> None:
         """Save the configuration, and set aside the metrics of steps that no checkpoint covers."""
@@ -80,6 +88,19 @@ class RunFolder:
             file = self.path / "trajectories" / f"{split}_step_{step:06d}.jsonl"
             write_jsonl(file, (trajectory.to_json(step) for trajectory in kept))
 
+    def _named_checkpoint(self) -> Path:
+        path = Path(self._config.trainer.resume_from_path or "").expanduser()
+        if not _step_of(path) or not (path / "state").is_dir():
+            raise UserError(
+                f"trainer.resume_from_path={path} is not a checkpoint: name a global_step_N folder with state/"
+            )
+        if self.latest_step and path.resolve() != self.checkpoint(self.latest_step).resolve():
+            raise UserError(
+                f"{self.path} has a run of its own, up to step {self.latest_step}: set trainer.resume_mode=auto to "
+                f"continue it, or choose another trainer.default_local_dir to go on from {path}"
+            )
+        return path
+
     def _refuse_another_model(self) -> None:
         """The checkpoint would replace its weights unseen, while it stayed the reference."""
         if not (self.path / "config.yaml").exists():
@@ -96,10 +117,15 @@ class RunFolder:
         return next(path for number in itertools.count(1) if not (path := self.path / f"{name}_{number}").exists())
 
     def _read_latest_step(self) -> int:
-        file = self.path / _LATEST
+        file = self.path / LATEST
         if not file.is_file():
             return 0
         text = file.read_text(errors="replace").strip()
         if not text.isdecimal() or not self.checkpoint(int(text)).is_dir():
             raise UserError(f"{file} names no checkpoint in its folder: write the N of a global_step_N folder there")
         return int(text)
+
+
+def _step_of(checkpoint: Path) -> int:
+    match = re.fullmatch(r"global_step_(\d+)", checkpoint.name)
+    return int(match[1]) if match else 0

@@ -31,10 +31,10 @@ def can_prepack(device: torch.device, dtype: torch.dtype) -> bool:
 class PrepackedLinear(nn.Module):
     """A frozen linear layer in oneDNN's own layout, which spares it rearranging the weights at every decoded token."""
 
-    def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach().to(dtype), 16)
-        self._bias = None if linear.bias is None else linear.bias.detach().to(dtype, copy=True)
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+        self._bias = None if bias is None else bias.detach()
 
     def forward(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self._weight.dtype)

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 
 
+def head_width(model_config: Any) -> int:
+    return int(getattr(model_config, "head_dim", None) or model_config.hidden_size // model_config.num_attention_heads)
+
+
+def layer_weights(model_config: Any) -> int:
+    heads = model_config.num_attention_heads + model_config.num_key_value_heads
+    return int(model_config.hidden_size * (2 * head_width(model_config) * heads + 3 * model_config.intermediate_size))
+
+
 def forward_flops(model_config: Any, tokens: int, attended_pairs: int, logit_rows: int) -> int:
     """Of the matrix products in a forward pass. A backward pass takes twice as many; recomputation is not counted."""
-    hidden, heads = model_config.hidden_size, model_config.num_attention_heads
-    width = getattr(model_config, "head_dim", None) or hidden // heads
-    weights = hidden * (2 * width * (heads + model_config.num_key_value_heads) + 3 * model_config.intermediate_size)
-    layer = 2 * tokens * weights + 4 * attended_pairs * heads * width
-    return int(model_config.num_hidden_layers * layer + 2 * logit_rows * hidden * model_config.vocab_size)
+    attention = 4 * attended_pairs * model_config.num_attention_heads * head_width(model_config)
+    layers = model_config.num_hidden_layers * (2 * tokens * layer_weights(model_config) + attention)
+    return int(layers + 2 * logit_rows * model_config.hidden_size * model_config.vocab_size)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
+LOGITS_PER_CHUNK = 2**25  # 128 MB in fp32
 
 
 def token_log_probs(
@@ -25,7 +25,7 @@ def _log_softmax_chunks(
     hidden: Tensor, weight: Tensor, sources: Tensor, temperature: float
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Rows of `hidden`, their log-softmax, and the indices of the targets that they predict."""
-    size = max(1, _LOGITS_PER_CHUNK // len(weight))
+    size = max(1, LOGITS_PER_CHUNK // len(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = (hidden[rows] @ weight.T).float().div_(temperature)
@@ -55,7 +55,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         row_grad_log_probs = torch.zeros_like(entropy).index_add_(0, sources, grad_log_probs)
         row_grad_entropy = torch.zeros_like(entropy).index_add_(0, sources, grad_entropy)
         offset = row_grad_log_probs + row_grad_entropy * entropy
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         cast_weight = weight.to(hidden.dtype)
         for rows, log_softmax, picked in _log_softmax_chunks(hidden, cast_weight, sources, ctx.temperature):
             # By the logits, a log-probability's derivative is onehot - p, and the entropy's is -p (log p + H).
@@ -64,8 +65,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
             grad.index_put_((sources[picked] - rows.start, targets[picked]), grad_log_probs[picked], accumulate=True)
             grad = grad.to(hidden.dtype)
             grad_hidden[rows] = grad @ cast_weight
-            if weight.dtype == hidden.dtype:
+            if grad_weight is not None and hidden.dtype == torch.float32:
                 grad_weight.addmm_(grad.T, hidden[rows])
-            else:
+            elif grad_weight is not None:
                 grad_weight += grad.T @ hidden[rows]
         return grad_hidden, grad_weight, None, None, None

@@ -4,7 +4,6 @@ The architectures are transformers' own. Only the attention function is ours, an
 with each forward pass: a prefix tree in training, the KV cache in sampling.
 """
 
-import copy
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +12,6 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, A
 
 from retrieval.files import UserError
 from verl.utils.hub import loading, locate_model
-from verl.workers.cpu_tuning import PrepackedLinear, can_prepack
 
 # Those whose attention is plainly causal, and whose logits are a plain product with the output layer.
 SUPPORTED_MODEL_TYPES = ("llama", "qwen2", "qwen3", "mistral", "gemma")
@@ -81,13 +79,13 @@ def load_model_config(path: str) -> Any:
     return config
 
 
-def load_policy(path: str, device: torch.device) -> Model:
+def load_policy(path: str) -> Model:
     model, missing = _load(AutoModelForCausalLM, path, load_model_config(path))
     _refuse_missing(path, missing)
-    return model.to(device)
+    return model
 
 
-def load_critic(path: str, device: torch.device) -> Model:
+def load_critic(path: str) -> Model:
     """A one-output token classifier. A new head starts at zero, so that early advantages are not noise."""
     config = load_model_config(path)
     config.num_labels = 1
@@ -96,29 +94,15 @@ def load_critic(path: str, device: torch.device) -> Model:
     _refuse_missing(path, missing - new_head)
     for name in new_head:
         nn.init.zeros_(model.get_parameter(name))
-    return model.to(device)
-
-
-def frozen_copy(model: Model, dtype: torch.dtype, *, keep_head: bool = False) -> Model:
-    """A copy for inference. `keep_head` leaves the output layer a plain matrix."""
-    copies: dict[int, Any] = {}
-    prepack = can_prepack(model.device, dtype)
-    for module in model.modules():
-        if prepack and type(module) is nn.Linear and not (keep_head and module is model.get_output_embeddings()):
-            copies[id(module)] = PrepackedLinear(module, dtype)
-            continue
-        # Only parameters are cast: rotary frequencies in bf16 would put long texts at the wrong positions.
-        for weight in module.parameters(recurse=False):
-            if id(weight) not in copies:
-                copies[id(weight)] = nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
-    return copy.deepcopy(model, memo=copies).eval()
+    return model
 
 
 def _load(auto_class: Any, path: str, config: Any) -> tuple[Model, set[str]]:
+    """On the host and in the file's own dtype, so that a node's ranks do not each hold it in fp32."""
     name = locate_model(path)
     with loading(name):
         model, report = auto_class.from_pretrained(
-            name, config=config, dtype=torch.float32, attn_implementation=_ATTENTION, output_loading_info=True
+            name, config=config, dtype="auto", attn_implementation=_ATTENTION, output_loading_info=True
         )
     return model, set(report["missing_keys"])
 

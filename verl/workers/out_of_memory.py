@@ -1,7 +1,8 @@
 """Running out of memory is met by starting the work again in smaller passes."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -19,8 +20,10 @@ def shrinking_on_out_of_memory(work: Callable[[], _Result], rows: Sequence[Seque
         try:
             return work()
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
+        if not limit.can_shrink:
+            raise UserError(f"out of memory at {limit.tokens} tokens a pass: lower {limit.key}, and run again to go on")
         # Only outside the handler does the traceback let go of the failed pass's tensors.
         gc.collect()
         torch.cuda.empty_cache()
@@ -35,6 +38,20 @@ def shrinking_on_out_of_memory(work: Callable[[], _Result], rows: Sequence[Seque
         say(f"warning: out of memory; starting again with {limit.tokens} tokens a pass (set by {limit.key})")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    """For the memory that smaller passes cannot save: weights, optimizer state and the KV cache."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "the models, their optimizers and the sampler do not fit in memory: `search-r1 doctor` with the same "
+            "settings estimates each part, and docs/scaling.md lists the keys that shrink them"
+        ) from None

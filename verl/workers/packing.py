@@ -26,6 +26,7 @@ class PassLimit:
     rows: int | None = None
     key: str = "ppo_max_token_len_per_gpu"  # the setting behind `tokens`
     stretch: float = 0.0  # a pass may hold this many times its longest row, so that long rows can share a prefix too
+    can_shrink: bool = True  # not under FSDP, where the other ranks are already waiting in a collective
 
 
 def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterator[list[int]]:

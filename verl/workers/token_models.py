@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from verl.workers.flops import forward_flops
 from verl.workers.log_probs import token_log_probs
@@ -27,41 +29,75 @@ class Row:
         return self.ids[: self.policy_positions[-1]]
 
 
-class TokenModel(ABC):
+_FILLER = Row([0, 0], [1])
+
+
+class TokenModel(nn.Module, ABC):
+    """A module itself, so that FSDP gathers the head's weights with the rest."""
+
     def __init__(self, module: Model, dtype: torch.dtype) -> None:
-        self.module = module
-        self._dtype = dtype
+        super().__init__()
+        self.module: Model = module
+        self.dtype = dtype
+        self.device = self._home = torch.device("cpu")
+        self.ranks = 1
         self.forward_flops = 0  # of all passes so far
 
+    def park(self, device: torch.device, offload: bool) -> None:
+        """Compute on `device`. With `offload`, the weights wait in the host's memory between phases."""
+        self.device, self._home = device, torch.device("cpu") if offload else device
+        self._move(self._home)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        self._move(self.device)
+        yield
+        self._move(self._home)
+
     def passes(self, rows: Sequence[Row], limit: PassLimit) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-        """For each forward pass: the indices of its rows, and the outputs for their policy tokens, end to end."""
-        device = self.module.device
-        contexts = [row.context for row in rows]
-        for indices in split_into_passes(contexts, limit):
-            tree = PrefixTree([contexts[index] for index in indices], device)
-            members = [rows[index] for index in indices]
-            sources = np.concatenate(
-                [at[np.array(row.policy_positions) - 1] for at, row in zip(tree.places, members, strict=True)]
-            )
-            logit_rows = len(np.unique(sources)) if isinstance(self, Policy) else 0
-            pairs = int(tree.positions.sum()) + len(tree.ids)
-            self.forward_flops += forward_flops(self.module.config, len(tree.ids), pairs, logit_rows)
-            targets = torch.tensor([row.ids[at] for row in members for at in row.policy_positions], device=device)
-            with torch.autocast(device.type, self._dtype, enabled=self._dtype != torch.float32):
-                hidden = hidden_states(self.module, tree)
-            yield indices, self._head(hidden, torch.from_numpy(sources).to(device), targets)
+        """For each forward pass: the indices of its rows, and the outputs for their policy tokens, end to end.
+
+        Every pass is a collective under FSDP, so a rank with less to do adds passes that have no rows.
+        """
+        plan = list(split_into_passes([row.context for row in rows], limit))
+        if self.ranks > 1:
+            most = torch.tensor(len(plan), device=self.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+            plan += [[]] * (int(most) - len(plan))
+        for indices in plan:
+            yield indices, self([rows[index] for index in indices] or [_FILLER])
+
+    def forward(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        tree = PrefixTree([row.context for row in rows], self.device)
+        sources = np.concatenate(
+            [at[np.array(row.policy_positions) - 1] for at, row in zip(tree.places, rows, strict=True)]
+        )
+        logit_rows = len(np.unique(sources)) if isinstance(self, Policy) else 0
+        pairs = int(tree.positions.sum()) + len(tree.ids)
+        self.forward_flops += forward_flops(self.module.config, len(tree.ids), pairs, logit_rows)
+        targets = torch.tensor([row.ids[at] for row in rows for at in row.policy_positions], device=self.device)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            hidden = hidden_states(self.module, tree)
+        return self._head(hidden, torch.from_numpy(sources).to(self.device), targets)
 
     def predict(self, rows: Sequence[Row], limit: PassLimit, output: str) -> list[Tensor]:
         contexts = [row.context for row in rows]
-        return shrinking_on_out_of_memory(lambda: self._predict(rows, limit, output), contexts, limit)
+        with self.on_device():
+            return shrinking_on_out_of_memory(lambda: self._predict(rows, limit, output), contexts, limit)
 
     @torch.no_grad()
     def _predict(self, rows: Sequence[Row], limit: PassLimit, output: str) -> list[Tensor]:
         results: dict[int, Tensor] = {}
         for indices, outputs in self.passes(rows, limit):
-            sizes = [len(rows[index].policy_positions) for index in indices]
-            results.update(zip(indices, outputs[output].cpu().split(sizes), strict=True))
+            if indices:
+                parts = outputs[output].cpu().split([len(rows[index].policy_positions) for index in indices])
+                # Copies, since a view would be sent to the driver with all of its pass.
+                results.update(zip(indices, map(torch.clone, parts), strict=True))
         return [results[index] for index in range(len(rows))]
+
+    def _move(self, device: torch.device) -> None:
+        if self._home != self.device:
+            self.to(device)
 
     @abstractmethod
     def _head(self, hidden: Tensor, sources: Tensor, targets: Tensor) -> dict[str, Tensor]: ...
@@ -74,10 +110,11 @@ class Policy(TokenModel):
 
     def _head(self, hidden: Tensor, sources: Tensor, targets: Tensor) -> dict[str, Tensor]:
         weight = self.module.get_output_embeddings().weight
-        log_probs, entropy = token_log_probs(hidden.to(self._dtype), weight, sources, targets, self._temperature)
+        log_probs, entropy = token_log_probs(hidden.to(self.dtype), weight, sources, targets, self._temperature)
         return {"log_probs": log_probs, "entropy": entropy}
 
 
 class Critic(TokenModel):
     def _head(self, hidden: Tensor, sources: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        return {"values": self.module.score(hidden[sources].float())[:, 0]}
+        head = self.module.score
+        return {"values": hidden[sources].float() @ head.weight[0].float() + head.bias.float()}

@@ -1,126 +1,192 @@
-"""The worker group owns a run's models and its engine. This one holds them in the driver's process."""
+"""A run's models and its sampler, in this process. Under Ray each worker holds one, with its shard of the models."""
 
-import asyncio
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+import torch
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from verl.config import Budget, Config
-from verl.config.schema import CriticConfig, LearnerConfig, LogProbConfig
+from verl.config.schema import CriticConfig, LearnerConfig, LogProbConfig, OffloadConfig
 from verl.engine import Engine
-from verl.protocol import DataProto
 from verl.utils.tokenizer import Tokenizer
-from verl.workers.cpu_tuning import can_prepack, keep_freed_memory
+from verl.workers import lora, sharding
+from verl.workers.cpu_tuning import keep_freed_memory
+from verl.workers.interface import Role, Workers
 from verl.workers.learner import Learner, Loss
-from verl.workers.models import choose_device, choose_dtype, frozen_copy, load_critic, load_policy
+from verl.workers.models import choose_device, choose_dtype, load_critic, load_policy
 from verl.workers.packing import PassLimit, pass_limit
 from verl.workers.rollout.kv_cache import cache_capacity
-from verl.workers.rollout.native import NativeEngine
-from verl.workers.rollout.single_turn import sample_single_turns
-from verl.workers.token_models import Critic, Policy, Row
-
-Role = Literal["actor", "critic"]
-
-_PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
+from verl.workers.rollout.native import PREFILL_TOKENS, NativeEngine
+from verl.workers.rollout.servers import Placement, Servers
+from verl.workers.token_models import Critic, Policy, Row, TokenModel
+from verl.workers.weights import Weights, frozen_model, save_model, skeleton_of, whole_weights
 
 
-class WorkerGroup:
+class WorkerGroup(Workers):
     def __init__(
-        self, config: Config, budget: Budget, tokenizer: Tokenizer, *, reference: bool = False, critic: bool = False
+        self,
+        config: Config,
+        budget: Budget,
+        tokenizer: Tokenizer,
+        *,
+        reference: bool = False,
+        critic: bool = False,
+        mesh: DeviceMesh | None = None,
+        placement: Placement | None = None,
     ) -> None:
-        self._config, self._budget, self._tokenizer = config.actor_rollout_ref, budget, tokenizer
-        model, temperature = self._config.model, self._config.rollout.temperature
+        self._config, self.budget, self._tokenizer, self._mesh = config.actor_rollout_ref, budget, tokenizer, mesh
+        model, rollout = self._config.model, self._config.rollout
         self.device = choose_device(config.trainer.device)
         self.dtype = choose_dtype(model.dtype, self.device)
         if self.device.type == "cpu":
             keep_freed_memory()
 
-        actor = Policy(load_policy(model.path, self.device), self.dtype, temperature)
+        actor = Policy(load_policy(model.path), self.dtype, rollout.temperature)
+        self._skeletons = {"actor": skeleton_of(actor.module, self.device)}
+        if model.lora_rank:
+            lora.add_adapters(actor.module, model, config.trainer.seed)
         self.learners: dict[Role, Learner] = {
-            "actor": self._learner(
-                actor, self._config.actor, "actor_rollout_ref.actor", model.enable_gradient_checkpointing
-            )
+            "actor": self._learner(actor, self._config.actor, "actor_rollout_ref.actor", self._config.actor.fsdp_config)
         }
         if critic:
-            values = Critic(load_critic(config.critic.model.path, self.device), self.dtype)
-            self.learners["critic"] = self._learner(
-                values, config.critic, "critic", config.critic.model.enable_gradient_checkpointing
-            )
-        self._reference = None
-        if reference:
-            self._reference = Policy(frozen_copy(actor.module, self.dtype, keep_head=True), self.dtype, temperature)
+            values = Critic(load_critic(config.critic.model.path), self.dtype)
+            self._skeletons["critic"] = skeleton_of(values.module, self.device)
+            self.learners["critic"] = self._learner(values, config.critic, "critic", config.critic.model.fsdp_config)
+        self.roles = tuple(self.learners)
+        for role, model_config in (("actor", model), ("critic", config.critic.model)):
+            if role in self.learners and model_config.enable_gradient_checkpointing:
+                self.learners[role].model.module.activation_checkpointing_enable({"use_reentrant": False})
+        self._reference = self._load_reference() if reference and not model.lora_rank else None
         self._scoring_limits = {
-            "actor": self._log_prob_limit(self._config.rollout, "rollout"),
+            "actor": self._log_prob_limit(rollout, "rollout"),
             "ref": self._log_prob_limit(self._config.ref, "ref"),
             "critic": self._values_limit(config.critic),
         }
+        self._servers = None
+        if rollout.uses_servers:
+            placement = placement or Placement()
+            self._servers = Servers(
+                rollout, budget, tokenizer, self._skeletons["actor"], self.device, self.dtype, placement
+            )
+        self._actor_version = 0
 
-    @contextmanager
-    def sampling(self) -> Iterator[Engine]:
-        """An engine on the present weights. Its cache ends with the block, so nothing stale outlives an update."""
-        rollout, module = self._config.rollout, self.learners["actor"].model.module
-        if self.dtype != module.dtype or can_prepack(self.device, self.dtype):
-            module = frozen_copy(module, self.dtype)
+    def sampling(self) -> AbstractContextManager[Engine]:
+        if self._servers:
+            return self._servers.sampling(self._actor_version, lambda: self._weights("actor"))
+        rollout = self._config.rollout
+        module = frozen_model(self._skeletons["actor"], self._weights("actor"), self.dtype)
         capacity = rollout.kv_cache_tokens or cache_capacity(module, rollout.gpu_memory_utilization)
         engine = NativeEngine(
             module,
             self._tokenizer,
-            cache_tokens=max(capacity, self._budget.episode.tokens),
+            cache_tokens=max(capacity, self.budget.episode.tokens),
             max_sequences=rollout.max_num_seqs,
-            prefill_tokens=rollout.max_num_batched_tokens or _PREFILL_TOKENS[self.device.type],
+            prefill_tokens=rollout.max_num_batched_tokens or PREFILL_TOKENS[self.device.type],
         )
-        try:
-            yield engine
-        finally:
-            engine.close()
-
-    def generate_sequences(self, prompts: DataProto) -> DataProto:
-        """One turn for each prompt, and no tools."""
-        with self.sampling() as engine:
-            asyncio.run(sample_single_turns(engine, prompts, self._budget))
-        return prompts
+        return closing(engine)
 
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
         return self.learners["actor"].model.predict(rows, self._scoring_limits["actor"], "log_probs")
 
     def compute_ref_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
-        if self._reference is None:
+        if self._reference is not None:
+            return self._reference.predict(rows, self._scoring_limits["ref"], "log_probs")
+        if not self._config.model.lora_rank:
             raise RuntimeError("this worker group was built without a reference model")
-        return self._reference.predict(rows, self._scoring_limits["ref"], "log_probs")
+        actor = self.learners["actor"].model
+        with lora.adapters_off(actor.module):
+            return actor.predict(rows, self._scoring_limits["ref"], "log_probs")
 
     def compute_values(self, rows: Sequence[Row]) -> list[Tensor]:
         return self.learners["critic"].model.predict(rows, self._scoring_limits["critic"], "values")
 
     def update(self, role: Role, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
+        self._actor_version += role == "actor"
         return self.learners[role].update(rows, loss, lr)
 
     def save_pretrained(self, role: Role, folder: Path) -> None:
-        self.learners[role].model.module.save_pretrained(folder)
-        self._tokenizer.save(folder)
+        writes = sharding.rank() == 0
+        if writes:
+            save_model(self._skeletons[role], self._weights(role), folder)
+            self._tokenizer.save(folder)
+        else:
+            for _ in self._weights(role):
+                pass
+        if role == "actor" and self._config.model.lora_rank:
+            lora.save_adapters(
+                self.learners[role].model.module, self.device, folder / "lora_adapter" if writes else None
+            )
 
     def state_dict(self) -> dict[str, Any]:
+        """Live tensors, so that loading into them restores the workers."""
         return {role: learner.state_dict() for role, learner in self.learners.items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for role, learner in self.learners.items():
-            learner.load_state_dict(state[role])
+    def save_state(self, folder: Path) -> None:
+        self._checkpoint(dcp.save, folder)
 
-    def _learner(self, model: Policy | Critic, config: LearnerConfig, section: str, recompute: bool) -> Learner:
-        rows = None if config.use_dynamic_bsz else config.ppo_micro_batch_size
+    def load_state(self, folder: Path) -> None:
+        self._actor_version += 1
+        self._checkpoint(dcp.load, folder)
+
+    def close(self) -> None:
+        if self._servers:
+            self._servers.close()
+
+    def _checkpoint(self, transfer: Callable[..., object], folder: Path) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")  # one process is meant
+            try:
+                transfer(self.state_dict(), checkpoint_id=folder, no_dist=self._mesh is None)
+            except dcp.CheckpointException as error:
+                cause, _ = next(iter(error.failures.values()))
+                raise cause if isinstance(cause, KeyboardInterrupt) else OSError(str(cause)) from None
+
+    def _weights(self, role: Role) -> Weights:
+        return whole_weights(self.learners[role].model.module, self.device)
+
+    def _learner(self, model: TokenModel, config: LearnerConfig, section: str, offload: OffloadConfig) -> Learner:
+        # FSDP wants one dtype in a layer; alone, the frozen base under an adapter need not be fp32.
+        sharding.place(model, self.device, torch.float32 if self._mesh else self.dtype, self._mesh)
+        model.park(self.device, offload.param_offload)
+        rows = self._rows(config.ppo_micro_batch_size, config.ppo_micro_batch_size_per_gpu, config.use_dynamic_bsz)
         limit = self._limit(config.ppo_max_token_len_per_gpu, rows, f"{section}.ppo_max_token_len_per_gpu")
-        return Learner(model, config, limit, recompute)
+        return Learner(model, config, limit, offload.optimizer_offload)
+
+    def _load_reference(self) -> Policy:
+        module = load_policy(self._config.model.path).requires_grad_(False)
+        if self.device.type == "cpu" and not self._mesh:
+            module = frozen_model(
+                self._skeletons["actor"], whole_weights(module, self.device), self.dtype, keep_head=True
+            )
+        reference = Policy(module, self.dtype, self._config.rollout.temperature)
+        sharding.place(reference, self.device, self.dtype, self._mesh)
+        reference.park(self.device, self._config.ref.fsdp_config.param_offload)
+        return reference
 
     def _log_prob_limit(self, config: LogProbConfig, section: str) -> PassLimit:
-        rows = None if config.log_prob_use_dynamic_bsz else config.log_prob_micro_batch_size
+        sizes = config.log_prob_micro_batch_size, config.log_prob_micro_batch_size_per_gpu
         key = f"actor_rollout_ref.{section}.log_prob_max_token_len_per_gpu"
-        return self._limit(config.log_prob_max_token_len_per_gpu, rows, key)
+        return self._limit(
+            config.log_prob_max_token_len_per_gpu, self._rows(*sizes, config.log_prob_use_dynamic_bsz), key
+        )
 
     def _values_limit(self, config: CriticConfig) -> PassLimit:
-        rows = None if config.use_dynamic_bsz else config.forward_micro_batch_size
+        rows = self._rows(
+            config.forward_micro_batch_size, config.forward_micro_batch_size_per_gpu, config.use_dynamic_bsz
+        )
         return self._limit(config.forward_max_token_len_per_gpu, rows, "critic.forward_max_token_len_per_gpu")
 
+    def _rows(self, over_all_ranks: int | None, per_rank: int | None, dynamic: bool) -> int | None:
+        ranks = self._mesh.size() if self._mesh else 1
+        return None if dynamic else per_rank or (over_all_ranks and math.ceil(over_all_ranks / ranks))
+
     def _limit(self, tokens: int | None, rows: int | None, key: str) -> PassLimit:
-        return pass_limit(tokens, rows, key, self.device)
+        return replace(pass_limit(tokens, rows, key, self.device), can_shrink=self._mesh is None)

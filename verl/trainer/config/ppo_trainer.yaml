@@ -29,6 +29,7 @@ data:
   train_files: []                      # parquet or JSONL; a path or a list
   val_files: []
   prompt_key: prompt
+  reward_fn_key: data_source           # the column that picks the scorer
   train_data_num: null                 # a seeded sample of this many rows
   val_data_num: null
   train_batch_size: 512                # questions a step
@@ -47,25 +48,40 @@ actor_rollout_ref:
     path: Qwen/Qwen2.5-3B-Instruct
     dtype: auto                        # of the arithmetic: float32, bfloat16, or auto (bfloat16 where it is fast)
     enable_gradient_checkpointing: false
+    lora_rank: 0                       # above 0: train adapters only, and keep no separate reference model
+    lora_alpha: 16
+    target_modules: all-linear
   actor:
+    fsdp_config:
+      param_offload: false             # on a GPU: wait in the host's memory between phases
+      optimizer_offload: false
     optim:
       lr: 1.0e-6
       lr_warmup_steps_ratio: 0.0
+      lr_warmup_steps: null            # wins over the ratio
+      lr_scheduler_type: constant      # after the warm-up: constant or cosine
+      min_lr_ratio: null               # where the cosine ends
       betas: [0.9, 0.999]
       weight_decay: 0.01
     grad_clip: 1.0
     ppo_mini_batch_size: 256           # trajectories with rollout.n_agent, questions with rollout.n
     ppo_epochs: 1
-    ppo_micro_batch_size: null         # rows a pass; no split changes the gradient
+    ppo_micro_batch_size: null         # rows a pass, over all workers; no split changes the gradient
+    ppo_micro_batch_size_per_gpu: null
     ppo_max_token_len_per_gpu: null    # tokens a pass; null: 16384 on a GPU, 1024 on a CPU
     use_dynamic_bsz: false             # true: only the token limit applies
     clip_ratio: 0.2
+    clip_ratio_low: null               # null: clip_ratio
+    clip_ratio_high: null
+    clip_ratio_c: null                 # dual clip: the most that a ratio counts under a negative advantage
+    tis_imp_ratio_cap: null            # weigh tokens by trainer / sampler probability, up to this
+    loss_agg_mode: token-mean          # or seq-mean-token-sum, seq-mean-token-mean
     entropy_coeff: 0.001
     use_kl_loss: false
     kl_loss_coef: 0.001
     kl_loss_type: low_var_kl           # kl, abs, mse or low_var_kl
   rollout:
-    name: native
+    name: native                       # native, vllm or sglang; see docs/scaling.md
     n_agent: 1                         # trajectories a question
     n: null                            # the same, in verl's spelling
     temperature: 1.0
@@ -77,15 +93,31 @@ actor_rollout_ref:
     gpu_memory_utilization: 0.5        # the KV cache's share of free GPU memory
     kv_cache_tokens: null              # its exact size; null: that share, or 2 GB on a CPU
     log_prob_micro_batch_size: null
+    log_prob_micro_batch_size_per_gpu: null
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
     log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
     val_kwargs:                        # validation and `eval`
       do_sample: false
+      n: 1                             # episodes a question
       temperature: 1.0
       top_p: 1.0
       top_k: -1
+    # For vllm and sglang:
+    python: null                       # the engine's interpreter; null: the trainer's
+    urls: []                           # running servers to use, instead of starting any
+    engine_args: []                    # added to the command that starts a server
+    tensor_model_parallel_size: 1      # devices a server
+    enforce_eager: false               # no CUDA graphs
+    free_cache_engine: true            # a server gives up its GPU memory during training
+    weight_update: auto                # reload or restart; auto restarts only vLLM on a CPU
+    weights_dir: null                  # where new weights are written for it; null: a temporary folder
+    max_sampler_gap: null              # above this the run stops; null: 0.2 in bfloat16, 0.01 in float32
+    timeout: 1800                      # seconds a request
   ref:
+    fsdp_config:
+      param_offload: false
     log_prob_micro_batch_size: null
+    log_prob_micro_batch_size_per_gpu: null
     log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
     log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
 
@@ -93,18 +125,26 @@ critic:                                # with algorithm.adv_estimator=gae
   model:
     path: ${actor_rollout_ref.model.path}
     enable_gradient_checkpointing: false
+    fsdp_config:
+      param_offload: false
+      optimizer_offload: false
   optim:
     lr: 1.0e-5
     lr_warmup_steps_ratio: 0.0
+    lr_warmup_steps: null              # wins over the ratio
+    lr_scheduler_type: constant        # after the warm-up: constant or cosine
+    min_lr_ratio: null                 # where the cosine ends
     betas: [0.9, 0.999]
     weight_decay: 0.01
   grad_clip: 1.0
   ppo_mini_batch_size: ${actor_rollout_ref.actor.ppo_mini_batch_size}
   ppo_epochs: ${actor_rollout_ref.actor.ppo_epochs}
   ppo_micro_batch_size: null
+  ppo_micro_batch_size_per_gpu: null
   ppo_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
   use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
   forward_micro_batch_size: ${critic.ppo_micro_batch_size}
+  forward_micro_batch_size_per_gpu: ${critic.ppo_micro_batch_size_per_gpu}
   forward_max_token_len_per_gpu: ${critic.ppo_max_token_len_per_gpu}
   cliprange_value: 0.5
 
@@ -112,6 +152,7 @@ algorithm:
   adv_estimator: gae                   # gae (PPO) or grpo
   gamma: 1.0
   lam: 1.0
+  norm_adv_by_std_in_grpo: true
   use_kl_in_reward: null               # null: whenever actor.use_kl_loss is false
   kl_penalty: kl
   kl_ctrl:
@@ -129,7 +170,7 @@ warm_start:                            # `search-r1 warm-start`
 trainer:
   seed: 0
   device: auto                         # cpu, cuda or auto
-  n_gpus_per_node: 1
+  n_gpus_per_node: 1                   # workers a node, also with device=cpu; auto: the visible GPUs
   nnodes: 1
   total_epochs: 15
   total_training_steps: null           # the run ends here, or after total_epochs if that is sooner
@@ -144,3 +185,5 @@ trainer:
   experiment_name: default
   default_local_dir: checkpoints/${trainer.project_name}/${trainer.experiment_name}
   resume_mode: auto                    # auto continues from the folder's last checkpoint; disable refuses a used folder
+  resume_from_path: null               # with resume_mode=resume_path: a global_step_N folder
+  max_actor_ckpt_to_keep: null         # whole checkpoints; null keeps all

@@ -1,16 +1,21 @@
 """The one place where a run's state is saved and restored."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
-import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
 
 from retrieval.files import UserError, atomic_directory, read_versioned_json, write_json
+from verl.config import Config
 from verl.utils.agent_settings import write_agent_settings
+from verl.utils.console import say
+from verl.utils.machine import free_bytes
 from verl.utils.run_folder import RunFolder
-from verl.workers.worker_group import WorkerGroup
+from verl.workers.interface import Workers
+from verl.workers.memory_estimate import checkpoint_bytes
+from verl.workers.models import load_model_config
 
 FORMAT_VERSION = 1
 
@@ -27,7 +32,7 @@ class Checkpointer:
     """Data order and random numbers follow from the seed and the step, so the step is all that they need saved."""
 
     def __init__(
-        self, folder: RunFolder, workers: WorkerGroup, parts: Mapping[str, Stateful], agent_settings: dict[str, Any]
+        self, folder: RunFolder, workers: Workers, parts: Mapping[str, Stateful], agent_settings: dict[str, Any]
     ) -> None:
         self._folder, self._workers, self._parts, self._agent_settings = folder, workers, parts, agent_settings
 
@@ -35,37 +40,35 @@ class Checkpointer:
         """Write `global_step_N`. A resume takes it only once the run folder marks it as the latest."""
         path = self._folder.checkpoint(step)
         with _explained(f"cannot save {path}: check the free space on its disk"), atomic_directory(path) as draft:
-            for role in self._workers.learners:
+            for role in self._workers.roles:
                 self._workers.save_pretrained(role, draft / role)
             write_agent_settings(draft / "actor", self._agent_settings)
-            dcp.save(self._workers.state_dict(), checkpoint_id=draft / "state", no_dist=True)
+            self._workers.save_state(draft / "state")
             parts = {name: part.state_dict() for name, part in self._parts.items()}
             write_json(draft / "state" / "trainer.json", {"format_version": FORMAT_VERSION, "step": step, **parts})
 
-    def restore(self, step: int) -> None:
-        path = self._folder.checkpoint(step) / "state"
+    def restore(self, checkpoint: Path) -> None:
+        path = checkpoint / "state"
         saved = read_versioned_json(path / "trainer.json", FORMAT_VERSION)
         for name, part in self._parts.items():
             part.load_state_dict(saved[name])
-        state = self._workers.state_dict()
         with _explained(
             f"cannot resume from {path}, which is damaged or belongs to another model or algorithm: "
             "choose another trainer.default_local_dir"
         ):
-            dcp.load(state, checkpoint_id=path, no_dist=True)
-        self._workers.load_state_dict(state)
+            self._workers.load_state(path)
+
+
+def warn_of_little_disk(config: Config, folder: Path) -> None:
+    critic = load_model_config(config.critic.model.path) if config.uses_critic else None
+    needed = checkpoint_bytes(config, load_model_config(config.actor_rollout_ref.model.path), critic)
+    if (free := free_bytes(folder)) < 2 * needed:
+        say(f"warning: a checkpoint takes about {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free")
 
 
 @contextmanager
 def _explained(message: str) -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # one process is meant
-        try:
-            yield
-        except dcp.CheckpointException as error:
-            cause, _ = next(iter(error.failures.values()))
-            if isinstance(cause, KeyboardInterrupt):
-                raise cause from None
-            raise UserError(f"{message} ({cause})") from None
-        except OSError as error:
-            raise UserError(f"{message} ({error})") from None
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{message} ({error})") from None

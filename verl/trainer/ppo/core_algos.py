@@ -1,5 +1,6 @@
 """The arithmetic of PPO and GRPO. Every tensor here has one value for each policy token, and none for any other."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -31,7 +32,9 @@ def whiten(advantages: Sequence[Tensor]) -> list[Tensor]:
     return list(whitened.float().split([len(row) for row in advantages]))
 
 
-def compute_grpo_outcome_advantage(scores: Sequence[float], groups: Sequence[Hashable]) -> list[float]:
+def compute_grpo_outcome_advantage(
+    scores: Sequence[float], groups: Sequence[Hashable], standardize: bool = True
+) -> list[float]:
     """Each score against its own group's. A group of one has nothing to compare with, and keeps its score."""
     members: dict[Hashable, list[float]] = {}
     for score, group in zip(scores, groups, strict=True):
@@ -44,7 +47,7 @@ def compute_grpo_outcome_advantage(scores: Sequence[float], groups: Sequence[Has
             return 0.0  # exactly: the mean's rounding error, divided by 1e-6, would be a signal
         mean = sum(peers) / len(peers)
         deviation: float = (sum((peer - mean) ** 2 for peer in peers) / (len(peers) - 1)) ** 0.5
-        return (score - mean) / (deviation + 1e-6)
+        return (score - mean) / (deviation + 1e-6 if standardize else 1.0)
 
     return [advantage(score, members[group]) for score, group in zip(scores, groups, strict=True)]
 
@@ -62,12 +65,19 @@ def kl_penalty(log_probs: Tensor, ref_log_probs: Tensor, estimator: KLEstimator)
 
 
 def compute_policy_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip_ratio: float
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The clipped surrogate of each token, and whether the clip applied."""
+    """The clipped surrogate of each token, and whether the clip applied. `dual_clip` bounds a bad token's ratio too."""
     ratio = (log_probs - old_log_probs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip_ratio, 1 + clip_ratio)
+    if dual_clip:
+        ratio = torch.where(advantages < 0, ratio.clamp(max=dual_clip), ratio)
+    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
     return torch.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def truncated_importance_weights(old_log_probs: Tensor, sampler_log_probs: Tensor, cap: float) -> Tensor:
+    """They correct for a sampler whose arithmetic differs from the trainer's."""
+    return (old_log_probs - sampler_log_probs).clamp(max=math.log(cap)).exp()
 
 
 def compute_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip_range: float) -> tuple[Tensor, Tensor]:
@@ -78,9 +88,14 @@ def compute_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def learning_rate(optim: OptimConfig, step: int, total_steps: int) -> float:
-    """A linear ramp, then flat. Steps count from 1, so none is wasted at rate 0."""
-    warmup_steps = int(optim.lr_warmup_steps_ratio * total_steps)
-    return optim.lr * min(1.0, step / warmup_steps) if warmup_steps else optim.lr
+    """A linear ramp, then flat or a cosine. Steps count from 1, so none is wasted at rate 0."""
+    warmup_steps = optim.lr_warmup_steps or int(optim.lr_warmup_steps_ratio * total_steps)
+    if step <= warmup_steps:
+        return optim.lr * step / warmup_steps
+    if optim.lr_scheduler_type == "constant":
+        return optim.lr
+    floor, progress = optim.min_lr_ratio or 0.0, (step - warmup_steps - 1) / (total_steps - warmup_steps)
+    return optim.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
 
 class KLController:

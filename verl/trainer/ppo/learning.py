@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 
 from verl.config import Budget, Config
+from verl.engine import WorkerFailure
 from verl.protocol import DataProto
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.losses import ActorLoss, CriticLoss
 from verl.trainer.ppo.metrics import Metrics, StepRecord
 from verl.trainer.ppo.mini_batches import mini_batches, rows_of
+from verl.workers.interface import Workers
 from verl.workers.token_models import Row
-from verl.workers.worker_group import WorkerGroup
 
 _ACTOR_INPUTS = ("advantages", "sampler_log_probs", "old_log_probs", "ref_log_probs")
+_MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.2}
 _MEANS_OVER_TRAINED_ROWS = ("pg_clipfrac", "ppo_kl", "entropy_loss", "sampler_gap")
 
 
 class Learning:
-    def __init__(self, config: Config, budget: Budget, workers: WorkerGroup, total_steps: int) -> None:
+    def __init__(self, config: Config, budget: Budget, workers: Workers, total_steps: int) -> None:
         self._config, self._budget, self._workers, self._total_steps = config, budget, workers, total_steps
         self.kl_controller = core_algos.KLController(config.algorithm.kl_ctrl)
 
@@ -61,9 +63,12 @@ class Learning:
         actor = self._config.actor_rollout_ref.actor
         lr = core_algos.learning_rate(actor.optim, record.step, self._total_steps)
         keys = [key for key in _ACTOR_INPUTS if key in data.per_token]
-        batches = mini_batches(data, keys, self._budget.actor_mini_batch, actor.ppo_epochs, record.seed)
+        batches = mini_batches(
+            data, keys, self._budget.actor_mini_batch, actor.ppo_epochs, record.seed, actor.loss_agg_mode
+        )
         with record.timing("update_actor"):
             figures = _combine(self._step_actor(rows, lr) for rows in batches) | {"lr": lr}
+        self._refuse_a_stale_sampler(figures.get("sampler_gap", 0.0), record.step)
         if self._config.kl_in_loss:
             figures["kl_coef"] = actor.kl_loss_coef
         record.metrics |= {f"actor/{name}": value for name, value in figures.items()}
@@ -78,6 +83,16 @@ class Learning:
         return {"pg_loss": 0.0} | {
             name: value / trained if name in _MEANS_OVER_TRAINED_ROWS else value for name, value in figures.items()
         }
+
+    def _refuse_a_stale_sampler(self, gap: float, step: int) -> None:
+        rollout = self._config.actor_rollout_ref.rollout
+        limit = rollout.max_sampler_gap or _MAX_SAMPLER_GAP[self._workers.dtype]
+        if rollout.uses_servers and gap > limit:
+            raise WorkerFailure(
+                f"at step {step}, {rollout.name}'s log-probabilities are {gap:.3g} from the trainer's, so it samples "
+                "from stale weights; this step is not saved. Set actor_rollout_ref.rollout.weight_update=restart, or, "
+                f"if the gap is only noise, raise actor_rollout_ref.rollout.max_sampler_gap from {limit}"
+            )
 
     def _token_rewards(self, data: DataProto, metrics: Metrics) -> list[Tensor]:
         """The score on the last policy token, less the KL penalty on each."""
@@ -100,7 +115,9 @@ class Learning:
 
     def _grpo(self, rewards: list[Tensor], data: DataProto) -> list[Tensor]:
         groups = [trajectory.group for trajectory in data.trajectories]
-        advantages = core_algos.compute_grpo_outcome_advantage([float(row.sum()) for row in rewards], groups)
+        advantages = core_algos.compute_grpo_outcome_advantage(
+            [float(row.sum()) for row in rewards], groups, self._config.algorithm.norm_adv_by_std_in_grpo
+        )
         return [torch.full_like(row, advantage) for row, advantage in zip(rewards, advantages, strict=True)]
 
 

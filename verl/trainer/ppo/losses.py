@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from verl.config.schema import ActorConfig
-from verl.trainer.ppo.core_algos import compute_policy_loss, compute_value_loss, kl_penalty
+from verl.trainer.ppo.core_algos import (
+    compute_policy_loss,
+    compute_value_loss,
+    kl_penalty,
+    truncated_importance_weights,
+)
 
 Tensors = Mapping[str, Tensor]
 
@@ -19,7 +24,12 @@ class ActorLoss:
         config, log_probs = self.config, outputs["log_probs"]
         # With one optimizer step a batch, the old policy is the present one and needs no pass of its own.
         old_log_probs = inputs.get("old_log_probs", log_probs.detach())
-        loss, clipped = compute_policy_loss(log_probs, old_log_probs, inputs["advantages"], config.clip_ratio)
+        low, high = config.clip_ratio_low or config.clip_ratio, config.clip_ratio_high or config.clip_ratio
+        loss, clipped = compute_policy_loss(
+            log_probs, old_log_probs, inputs["advantages"], low, high, config.clip_ratio_c
+        )
+        if cap := config.tis_imp_ratio_cap:
+            loss = loss * truncated_importance_weights(old_log_probs, inputs["sampler_log_probs"], cap)
         figures = {
             "pg_loss": loss,
             "pg_clipfrac": clipped,

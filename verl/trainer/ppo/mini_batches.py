@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from verl.config.schema import Aggregation
 from verl.engine import derive_seed
 from verl.protocol import DataProto
 from verl.workers.token_models import Row
@@ -14,8 +15,10 @@ def rows_of(data: DataProto) -> list[Row]:
     return [Row(trajectory.ids, trajectory.policy_positions) for trajectory in data.trajectories]
 
 
-def mini_batches(data: DataProto, keys: Sequence[str], size: int, epochs: int, seed: int) -> Iterator[list[Row]]:
-    """Rows that carry `data.per_token[key]` for each key, and `weights` that make a sum the mean over tokens.
+def mini_batches(
+    data: DataProto, keys: Sequence[str], size: int, epochs: int, seed: int, aggregation: Aggregation = "token-mean"
+) -> Iterator[list[Row]]:
+    """Rows that carry `data.per_token[key]` for each key, and `weights` that turn a sum into `aggregation`.
 
     Groups are shuffled whole, so that rows with a common prefix meet in one pass. A remainder is a mini-batch too.
     """
@@ -28,13 +31,18 @@ def mini_batches(data: DataProto, keys: Sequence[str], size: int, epochs: int, s
         order = [index for group in shuffled for index in group]
         for start in range(0, len(order), size):
             members = order[start : start + size]
-            weight = 1 / sum(len(rows[index].policy_positions) for index in members)
+            lengths = [len(rows[index].policy_positions) for index in members]
             yield [
                 Row(
                     rows[index].ids,
                     rows[index].policy_positions,
-                    {key: data.per_token[key][index] for key in keys}
-                    | {"weights": torch.full((len(rows[index].policy_positions),), weight)},
+                    {key: data.per_token[key][index] for key in keys} | {"weights": torch.full((length,), weight)},
                 )
-                for index in members
+                for index, length, weight in zip(members, lengths, _token_weights(lengths, aggregation), strict=True)
             ]
+
+
+def _token_weights(lengths: list[int], aggregation: Aggregation) -> list[float]:
+    if aggregation == "seq-mean-token-mean":
+        return [1 / (len(lengths) * length) for length in lengths]
+    return [1 / (sum(lengths) if aggregation == "token-mean" else len(lengths))] * len(lengths)

@@ -7,16 +7,16 @@ from statistics import fmean
 
 from retrieval.client import RetrieverOutage
 from search_r1.analysis.evaluation import by_source, run_episodes
-from search_r1.llm_agent.builder import build_agent
+from search_r1.llm_agent.builder import Agent
+from verl.config import Config
 from verl.engine import Sampling, derive_seed
-from verl.trainer.ppo.checkpointer import Checkpointer
+from verl.trainer.ppo.checkpointer import Checkpointer, warn_of_little_disk
 from verl.trainer.ppo.learning import Learning
 from verl.trainer.ppo.metrics import StepRecord
 from verl.trajectory import Trajectory
 from verl.utils.agent_settings import agent_settings
 from verl.utils.console import OverflowWarner, progress_bar, say
 from verl.utils.dataset import QuestionBatches
-from verl.utils.preflight import RunInputs
 from verl.utils.reward_manager import RewardManager
 from verl.utils.run_folder import RunFolder
 from verl.utils.tracking import Tracker
@@ -25,9 +25,10 @@ RewardFunction = Callable[[Sequence[Trajectory]], None]  # sets each trajectory'
 
 
 class RayPPOTrainer:
-    def __init__(self, inputs: RunInputs, folder: RunFolder, reward_fn: RewardFunction | None = None) -> None:
-        config = self.config = inputs.config
-        agent = build_agent(inputs, learn=not config.trainer.val_only)
+    def __init__(
+        self, config: Config, agent: Agent, folder: RunFolder, reward_fn: RewardFunction | None = None
+    ) -> None:
+        self.config = config
         self.actor_rollout_wg, self.generation_manager = agent.workers, agent.manager
         self.val_reward_fn = RewardManager()
         self.reward_fn = reward_fn or self.val_reward_fn
@@ -72,13 +73,15 @@ class RayPPOTrainer:
 
     def _start(self) -> Iterator[int]:
         """Resume and validate as configured, then give the steps that are left."""
-        trainer, done = self.config.trainer, self._folder.latest_step
+        trainer, done = self.config.trainer, self._folder.resumed_step
         say(self._budget.describe())
         if not trainer.val_only and self.total_steps < (trainer.total_training_steps or 0):
             say(f"trainer.total_epochs={trainer.total_epochs} ends the run at step {self.total_steps}")
-        if done:
-            self._checkpointer.restore(done)
-            say(f"resuming from {self._folder.checkpoint(done)}, with {max(self.total_steps - done, 0)} steps left")
+        if not trainer.val_only:
+            warn_of_little_disk(self.config, self._folder.path)
+        if self._folder.resume_from:
+            self._checkpointer.restore(self._folder.resume_from)
+            say(f"resuming from {self._folder.resume_from}, with {max(self.total_steps - done, 0)} steps left")
         self._folder.start()
         if trainer.val_only or (trainer.val_before_train and self._val_questions):
             self._tracker.log(done, self._validate(done), stored=not done)

@@ -12,7 +12,7 @@ from verl.workers.causal_attention import blocked_attention, fused_attention
 from verl.workers.models import Model
 from verl.workers.rollout.scheduler import Chunk
 
-_CPU_CACHE_BYTES = 2 * 2**30
+CPU_CACHE_BYTES = 2 * 2**30
 _FIRST_CPU_TOKENS = 4096
 _MAX_CPU_TOKENS = 2**20  # for a tiny model, the index would otherwise outweigh the tensors
 # Keys and values are gathered for a few sequences at a time: on a CPU, few enough to stay in its own cache.
@@ -50,7 +50,7 @@ def cache_capacity(model: Model, gpu_share: float) -> int:
     values = model.config.num_hidden_layers * int(np.prod(_slot_shape(model))) + model.config.hidden_size
     slot_bytes: int = values * model.dtype.itemsize
     if model.device.type != "cuda":
-        return min(_CPU_CACHE_BYTES // slot_bytes, _MAX_CPU_TOKENS)
+        return min(CPU_CACHE_BYTES // slot_bytes, _MAX_CPU_TOKENS)
     torch.cuda.empty_cache()
     return int(gpu_share * torch.cuda.mem_get_info(model.device)[0]) // slot_bytes
 

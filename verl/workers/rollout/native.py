@@ -17,6 +17,7 @@ from verl.workers.rollout.sampler import sample_tokens
 from verl.workers.rollout.scheduler import Job, Scheduler
 from verl.workers.rollout.stopping import finish_reason
 
+PREFILL_TOKENS = {"cpu": 1024, "cuda": 8192}
 # One HTTP request takes a few dozen turns of the event loop, and should not take as many forward passes.
 _LOOP_TURNS_BETWEEN_PASSES = 32
 

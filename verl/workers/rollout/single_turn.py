@@ -31,6 +31,7 @@ async def sample_turn(engine: Engine, trajectory: Trajectory, settings: TurnSett
             seed=derive_seed(settings.seed, trajectory.group, trajectory.sample, len(trajectory.turns)),
             episode=(trajectory.group, trajectory.sample),
             stop=settings.stop,
+            group=trajectory.group,
         )
     )
     trajectory.append(Author.POLICY, completion.ids, completion.log_probs)

@@ -1,0 +1,42 @@
+"""`doctor`'s memory estimate beside the measured peak of two steps whose episodes fill their budget. Linux, on a CPU.
+
+python benchmarks/memory.py HuggingFaceTB/SmolLM2-135M-Instruct [key=value ...]
+"""
+
+import json
+import sys
+
+from gpu import ROLLOUTS, step
+
+from search_r1.llm_agent.builder import build_agent
+from verl.config import load_config
+from verl.trainer.ppo.learning import Learning
+from verl.utils.preflight import RunInputs
+from verl.workers.memory_estimate import estimate_memory
+from verl.workers.models import load_model_config
+
+from support.long_trajectory import memory
+
+SIZES = {"questions": 1, "prompt": 100, "turn": 20, "observation": 170}  # 500 tokens an episode
+SETTINGS = f"""trainer.device=cpu algorithm.adv_estimator=grpo actor_rollout_ref.actor.use_kl_loss=true
+    data.train_batch_size=1 actor_rollout_ref.rollout.n_agent={ROLLOUTS} data.max_obs_length=170
+    actor_rollout_ref.rollout.max_model_len=500"""
+
+
+def main(model: str, *settings: str) -> None:
+    config = load_config([*SETTINGS.split(), f"actor_rollout_ref.model.path={model}", *settings])
+    agent = build_agent(RunInputs(config, [], [], None), learn=True)
+    learning, shape = Learning(config, agent.budget, agent.workers, total_steps=2), load_model_config(model)
+    for number in (1, 2):
+        step(agent, learning, SIZES, number, peak_flops=1)
+    estimate = estimate_memory(config, agent.budget, shape, None, "cpu", agent.workers.dtype).peak
+    figures = {
+        "estimated_gb": estimate / 1e9,
+        "measured_gb": memory("VmHWM") / 1e9,
+        "ratio": estimate / memory("VmHWM"),
+    }
+    print(json.dumps({"model": model, "dtype": str(agent.workers.dtype), "settings": settings, **figures}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,65 @@
+"""Check a configuration as a run would, and estimate what it needs, without loading any weights."""
+
+from collections.abc import Sequence
+
+from retrieval.files import UserError
+from verl.config import Budget, Config, load_config, resolve_budget
+from verl.trainer.main_ppo import check_run
+from verl.utils.machine import describe_engine, free_bytes, joins_cluster, uses_gpus
+
+
+def doctor(settings: Sequence[str], estimate_only: bool = False) -> None:
+    config = load_config(settings, report=print)
+    if estimate_only:
+        _print_estimates(config, resolve_budget(config))
+        return
+    inputs, folder = check_run(config)
+    rollout = config.actor_rollout_ref.rollout
+    print(f"questions: {len(inputs.train_questions)} for training, {len(inputs.val_questions)} for validation")
+    print(f"retriever: {'answers' if inputs.client else 'not needed'}")
+    if not rollout.uses_servers:
+        print("engine: native")
+    elif rollout.urls or not joins_cluster(config.trainer):
+        print(f"engine: {describe_engine(rollout)}")
+    if joins_cluster(config.trainer):
+        print("not checked: the devices and engines on the Ray cluster's nodes")
+    print(f"folder: {folder.path}" + (f", resuming from step {folder.latest_step}" if folder.latest_step else ""))
+
+    from search_r1.llm_agent.builder import plan_agent
+
+    needed = _print_estimates(config, plan_agent(inputs).budget)
+    free = free_bytes(folder.path)
+    print(f"disk: {free / 1e9:.1f} GB free")
+    if needed > free and not config.trainer.val_only:
+        raise UserError(f"{folder.path} has no room for a checkpoint: choose another trainer.default_local_dir")
+    print("This run would start.")
+
+
+def _print_estimates(config: Config, budget: Budget) -> int:
+    """Returns the size of a checkpoint."""
+    import torch
+
+    from verl.workers.memory_estimate import checkpoint_bytes, estimate_memory, parameter_count
+    from verl.workers.models import choose_dtype, load_model_config
+
+    policy, trainer = config.actor_rollout_ref.model, config.trainer
+    model = load_model_config(policy.path)
+    critic = load_model_config(config.critic.model.path) if config.uses_critic else None
+    device = "cuda" if uses_gpus(trainer) else "cpu"
+    dtype = (
+        torch.bfloat16
+        if (device, policy.dtype) == ("cuda", "auto")
+        else choose_dtype(policy.dtype, torch.device(device))
+    )
+    memory, size = (
+        estimate_memory(config, budget, model, critic, device, dtype),
+        checkpoint_bytes(config, model, critic),
+    )
+    print(f"budget: {budget.describe()}")
+    print(f"model: {parameter_count(model) / 1e9:.2f} billion weights, on {trainer.workers} x {device} in {dtype}")
+    print(
+        f"memory, estimated: {memory.peak / 1e9:.1f} GB a device (resident {memory.resident / 1e9:.1f}, training "
+        f"{memory.training / 1e9:.1f} or sampling {memory.sampling / 1e9:.1f}, overhead {memory.overhead / 1e9:.1f})"
+    )
+    print(f"checkpoint, estimated: {size / 1e9:.1f} GB each")
+    return size

@@ -1,0 +1,88 @@
+"""What every engine must do: the native one, SGLang's client on a stand-in, and vLLM's on a real server."""
+
+import asyncio
+from contextlib import closing
+
+import pytest
+import torch
+
+from search_r1.llm_agent.builder import build_agent
+from verl.engine import GREEDY, Finish, Request, Sampling
+from verl.trainer.ppo.losses import supervised_loss
+from verl.utils.preflight import RunInputs
+from verl.workers.token_models import Row
+
+from support.models import save_tiny_model
+from support.runs import A, configure
+
+TRAINING = Sampling(temperature=0.6, top_p=0.95)
+PROMPT = tuple(range(40, 200))  # long enough to be in a server's prefix cache
+
+
+@pytest.fixture(scope="module", params=["native", "sglang", pytest.param("vllm", marks=pytest.mark.vllm)])
+def agent(request, tmp_path_factory):
+    model = save_tiny_model(
+        tmp_path_factory.mktemp("model"), model_type="qwen2", head_dim=32, hidden_size=128, spare_rows=62
+    )
+    settings = [f"{A}.rollout.name={request.param}", f"{A}.rollout.temperature=0.6", "data.max_prompt_length=900"]
+    if request.param != "native":
+        settings += [
+            f"{A}.rollout.python={request.getfixturevalue(request.param + '_python')}",
+            f"{A}.rollout.enforce_eager=true",
+        ]
+    agent = build_agent(RunInputs(configure(model, *settings), [], [], None))
+    with closing(agent.workers):
+        yield agent
+
+
+def generate(agent, *requests):
+    async def everything(engine):
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    with agent.workers.sampling() as engine:
+        return asyncio.run(everything(engine))
+
+
+def gap(agent, completion):
+    ids = [*PROMPT, *completion.ids]
+    (trainer,) = agent.workers.compute_log_prob([Row(ids, range(len(PROMPT), len(ids)))])
+    return float((trainer - torch.tensor(completion.log_probs)).abs().max())
+
+
+def test_log_probabilities_are_the_trainers_under_temperature_and_top_p(agent):
+    completions = generate(agent, *(Request(PROMPT, TRAINING, 20, seed, seed) for seed in range(4)))
+    assert len({tuple(completion.ids) for completion in completions}) > 1
+    assert max(gap(agent, completion) for completion in completions) < 1e-3
+
+
+def test_a_seed_fixes_the_tokens(agent):
+    first, second = generate(agent, *(Request(PROMPT, TRAINING, 20, 2**62, episode) for episode in range(2)))
+    assert first.ids == second.ids
+
+
+def test_greedy_decoding_is_top_1_and_runs_to_the_limit(agent):
+    greedy, top_1 = generate(
+        agent, Request(PROMPT, GREEDY, 18, 0, 0), Request(PROMPT, Sampling(0.6, top_k=1), 18, 1, 1)
+    )
+    assert (greedy.ids, len(greedy.ids), greedy.finish) == (top_1.ids, 18, Finish.LENGTH)
+
+
+def test_a_stop_string_over_two_tokens_ends_the_turn_and_stays_in_it(agent):
+    (free,) = generate(agent, Request(PROMPT, TRAINING, 60, 3, 0))
+    texts = {at: agent.tokenizer.decode(free.ids[at - 2 : at]) for at in range(4, len(free.ids))}
+    end = next(at for at, text in texts.items() if len(text) == 2 and text.isascii())
+    streamed = []
+    (stopped,) = generate(agent, Request(PROMPT, TRAINING, 60, 3, 0, (texts[end],), streamed.append))
+    assert (stopped.ids, streamed, stopped.finish) == (free.ids[:end], free.ids[:end], Finish.STOP_STRING)
+
+
+def test_after_an_update_it_has_the_new_weights_and_keeps_the_end_token(agent):
+    (before,) = generate(agent, Request(PROMPT, TRAINING, 20, 0, 0))
+    wanted = [70, 71, *agent.tokenizer.end_ids]
+    row = Row([*PROMPT, *wanted], range(len(PROMPT), len(PROMPT) + 3), {"weights": torch.ones(3)})
+    for _ in range(20):
+        agent.workers.update("actor", [row], supervised_loss, 3e-3)
+    after, sampled = generate(agent, Request(PROMPT, GREEDY, 20, 0, 0), Request(PROMPT, TRAINING, 20, 0, 1))
+    assert gap(agent, before) > 0.1
+    assert (after.ids, after.finish) == (wanted, Finish.END_TOKEN)
+    assert gap(agent, sampled) < 1e-3

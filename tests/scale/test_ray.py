@@ -1,0 +1,260 @@
+"""Real Ray, FSDP2 and gloo, on two CPU workers."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+
+from retrieval.files import UserError
+from search_r1.cli.main import main
+from search_r1.llm_agent.builder import build_agent
+from verl.engine import Sampling
+from verl.protocol import DataProto
+from verl.trainer.main_ppo import train
+from verl.trainer.ppo.learning import Learning
+from verl.trainer.ppo.losses import CriticLoss, supervised_loss
+from verl.trainer.ppo.metrics import StepRecord
+from verl.trajectory import Author, Question, Trajectory
+from verl.utils.preflight import RunInputs
+from verl.workers.sharding import split_among_ranks
+from verl.workers.token_models import Row
+
+from support import ranks
+from support.colour_task import RECIPES
+from support.gradients import assert_same_gradient, random_rows
+from support.models import save_tiny_model
+from support.runs import A, configure, read_rows
+
+TWO = "trainer.n_gpus_per_node=2"
+SLOW = pytest.mark.slow
+ALGORITHMS = {
+    "ppo": ["algorithm.kl_ctrl.kl_coef=0.1"],
+    "grpo": ["algorithm.adv_estimator=grpo", f"{A}.actor.use_kl_loss=true", f"{A}.actor.kl_loss_coef=0.1"],
+}
+
+
+def rollouts(lengths):
+    trajectories = []
+    for number, length in enumerate(lengths):
+        trajectory = Trajectory(Question("q", "?", ("a",), "nq"), number // 4, number % 4, reward=1.0 - number % 3)
+        trajectory.append(Author.PROMPT, [1, 2, 3 + number // 4])
+        for author in (Author.POLICY, Author.TOOL, Author.POLICY):
+            ids = [10 + number + at for at in range(length)]
+            trajectory.append(author, ids, [-5.0] * length if author is Author.POLICY else ())
+        trajectories.append(trajectory)
+    return trajectories
+
+
+class TestTwoWorkersAgainstOne:
+    @pytest.fixture(scope="class")
+    def agents(self, tmp_path_factory):
+        """Moved off their start, so that the reference differs and the critic has an opinion."""
+        model = save_tiny_model(
+            tmp_path_factory.mktemp("model"), model_type="qwen2", tie_word_embeddings=True, spare_rows=1
+        )
+        settings = [f"{A}.actor.ppo_micro_batch_size_per_gpu=2", f"{A}.model.enable_gradient_checkpointing=true"]
+        one, two = (
+            build_agent(RunInputs(configure(model, *settings, *more), [], [], None), learn=True) for more in ([], [TWO])
+        )
+        with closing(two.workers):
+            rows, state = random_rows([list(range(9)), list(range(5, 20))]), tmp_path_factory.mktemp("state")
+            one.workers.update("actor", rows, supervised_loss, 0.01)
+            one.workers.update("critic", rows, CriticLoss(9), 0.01)
+            one.workers.save_state(state)
+            two.workers.load_state(state)
+            yield model, one, two
+
+    def gradients(self, agents, algorithm, lengths):
+        model, one, two = agents
+        config = configure(model, *ALGORITHMS[algorithm], f"{A}.actor.optim.lr=0", "critic.optim.lr=0")
+        results = []
+        for agent, call in ((one, lambda function: [function(one.workers)]), (two, two.workers.on_every_rank)):
+            learning, data, record = (
+                Learning(config, agent.budget, agent.workers, 1),
+                DataProto(rollouts(lengths)),
+                StepRecord(1, 0),
+            )
+            call(ranks.keep_gradients)
+            learning.compute_advantages(data, record)
+            if config.uses_critic:
+                learning.update_critic(data, record)
+            learning.update_actor(data, record)
+            metrics = {name: value for name, value in record.metrics.items() if "timing" not in name}
+            results.append((call(ranks.kept_gradients)[0], metrics))
+        return results
+
+    @pytest.mark.parametrize("algorithm", list(ALGORITHMS))
+    @pytest.mark.parametrize(
+        "lengths", [[2, 3, 40, 41], [5, 1, 9, 2, 30, 4, 7], [3, 4, 5], [6]], ids=["4", "7", "3", "1"]
+    )
+    def test_the_gradients_and_metrics_are_the_same(self, agents, algorithm, lengths):
+        (expected, expected_metrics), (actual, actual_metrics) = self.gradients(agents, algorithm, lengths)
+        assert len(expected) == (2 if algorithm == "ppo" else 1) and all(each.norm() > 0 for each in expected)
+        for pair in zip(actual, expected, strict=True):
+            assert_same_gradient(*pair)
+        assert actual_metrics == pytest.approx(expected_metrics, rel=1e-3, abs=1e-5)
+
+    def test_each_holds_half_the_weights(self, agents):
+        _, one, two = agents
+        total = sum(weight.numel() for weight in one.workers.learners["actor"].model.parameters())
+        sizes = two.workers.on_every_rank(ranks.shard_size)
+        assert sum(sizes) == total and min(sizes) > 0.49 * total
+
+    def test_they_sample_the_same_tokens(self, agents):
+        questions = [Question(str(number), f"Why {number}?", ("a",), "nq") for number in range(3)]
+        one, two = (
+            agent.workers.generate_sequences(agent.manager.make_prompts(questions, Sampling(1.0, top_k=2), 0, 2))
+            for agent in agents[1:]
+        )
+        assert [each.ids[:330] for each in one.trajectories] == [each.ids[:330] for each in two.trajectories]
+
+    @pytest.mark.parametrize("layout", ["ours", "verl"])
+    def test_the_merged_model_is_the_trainers(self, agents, tmp_path, layout):
+        model, _, two = agents
+        for role in ("actor", "critic"):
+            folder = tmp_path / "global_step_1" / role
+            if layout == "ours":
+                two.workers.save_pretrained(role, folder)
+            else:
+                shutil.copytree(model, folder / "huggingface", ignore=shutil.ignore_patterns("*.safetensors"))
+                two.workers.on_every_rank(ranks.save_as_verl_does, role, folder)
+        merge = [
+            sys.executable,
+            "-m",
+            "verl.model_merger",
+            "merge",
+            "--backend",
+            "fsdp",
+            "--target_dir",
+            tmp_path / "actor",
+        ]
+        subprocess.run([*merge, "--local_dir", tmp_path / "global_step_1" / "actor"], check=True)
+        main(["export", str(tmp_path / "global_step_1" / "critic"), "--out", str(tmp_path / "critic")])
+
+        context = list(range(12))
+        every_next_token = [Row([*context, token], [12]) for token in range(259)]
+        logits = AutoModelForCausalLM.from_pretrained(tmp_path / "actor")(torch.tensor([context])).logits[0, -1]
+        torch.testing.assert_close(
+            logits.log_softmax(0), torch.cat(two.workers.compute_log_prob(every_next_token)), atol=1e-4, rtol=0
+        )
+        value = AutoModelForTokenClassification.from_pretrained(tmp_path / "critic")(torch.tensor([context])).logits[
+            0, -1
+        ]
+        torch.testing.assert_close(value, two.workers.compute_values(every_next_token[:1])[0], atol=1e-4, rtol=0)
+
+    def test_leaving_out_the_reduction_fails_the_comparison(self, agents):
+        agents[2].workers.on_every_rank(ranks.leave_out_the_reduction)  # last, as it breaks the workers for good
+        (expected, _), (actual, _) = self.gradients(agents, "ppo", [2, 3, 40, 41])
+        for pair in zip(actual, expected, strict=True):
+            with pytest.raises(AssertionError):
+                assert_same_gradient(*pair)
+
+
+@pytest.mark.parametrize(("questions", "workers"), [(512, 6), (3, 2), (1, 8)])
+def test_any_batch_splits_evenly_with_its_groups_together(questions, workers):
+    rows = [Row([group] * 50 + [sample] * 11, [60]) for sample in range(5) for group in range(questions)]
+    shares = split_among_ranks(rows, workers)
+    assert sorted(index for share in shares for index in share) == list(range(len(rows)))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 5
+    assert sum(len({rows[index].ids[0] for index in share}) for share in shares) <= questions + workers - 1
+
+
+@pytest.fixture
+def settings(colour_task, tmp_path):
+    def settings(steps, *more, out="run"):
+        sizes = ["data.train_batch_size=7", f"trainer.total_training_steps={steps}", "trainer.critic_warmup=0"]
+        return colour_task.settings(*RECIPES["ppo"], *sizes, f"trainer.default_local_dir={tmp_path / out}", *more)
+
+    return settings
+
+
+@SLOW
+@pytest.mark.parametrize("more", [[], [f"{A}.model.lora_rank=4"]], ids=["full", "lora"])
+def test_a_checkpoint_from_two_workers_resumes_on_one(warm_model, settings, tmp_path, more):
+    train(configure(warm_model, *settings(2, TWO, *more)))
+    train(configure(warm_model, *settings(4, *more)))
+    train(configure(warm_model, *settings(4, *more, out="alone")))
+    for role in ("actor", "critic"):
+        resumed, alone, earlier = (
+            torch.cat(
+                [weight.flatten() for weight in load_file(tmp_path / folder / role / "model.safetensors").values()]
+            )
+            for folder in ("run/global_step_4", "alone/global_step_4", "run/global_step_2")
+        )
+        assert (resumed - alone).norm() < 0.01 * (resumed - earlier).norm()
+
+
+@SLOW
+def test_two_workers_train_in_bf16_with_a_server_each(warm_model, settings, sglang_python, tmp_path):
+    engine = [f"{A}.rollout.name=sglang", f"{A}.rollout.python={sglang_python}", f"{A}.model.dtype=bfloat16"]
+    train(configure(warm_model, *settings(2, TWO, *engine)))
+    assert all(0 < step["actor/sampler_gap"] < 0.05 for step in read_rows(tmp_path / "run" / "metrics.jsonl"))
+    assert not [
+        each for each in psutil.process_iter(["cmdline"]) if "sglang.launch_server" in (each.info["cmdline"] or ())
+    ]
+
+
+@SLOW
+def test_a_dead_worker_ends_the_run_with_its_cause_and_leaves_no_process(warm_model, settings):
+    ray_folder = tempfile.mkdtemp(prefix="r")  # a socket's path must be short
+    arguments = settings(500, TWO, f"{A}.model.path={warm_model}", "trainer.device=cpu")
+    command = [sys.executable, "-u", "-m", "verl.trainer.main_ppo", *arguments]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": os.environ | {"RAY_TMPDIR": ray_folder}}
+    with subprocess.Popen(command, text=True, **options) as run:
+        try:
+            next(line for line in run.stdout if "step:1 " in line)
+            children = psutil.Process(run.pid).children(recursive=True)
+            assert os.listdir(ray_folder) == ["ray"]
+            next(child for child in children if "RayWorker" in " ".join(child.cmdline())).send_signal(signal.SIGKILL)
+            output = run.communicate(timeout=120)[0]
+        finally:
+            run.kill()
+    shutil.rmtree(ray_folder, ignore_errors=True)
+    assert run.returncode == 1 and re.search(r"error: worker \d died", output)
+    assert psutil.wait_procs(children, timeout=30)[1] == []
+
+
+@SLOW
+def test_a_job_submitted_to_two_nodes_completes_a_step(warm_model, settings, tmp_path, monkeypatch):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": True, "dashboard_port": port})
+    try:
+        cluster.add_node(**node)
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        with pytest.raises(UserError, match="set trainer.nnodes=2 trainer.n_gpus_per_node=1"):
+            train(configure(warm_model, *settings(1, "trainer.nnodes=2", TWO)))
+        monkeypatch.delenv("RAY_ADDRESS")
+        submit = [Path(sys.executable).with_name("ray"), "job", "submit", f"--address=http://127.0.0.1:{port}"]
+        arguments = settings(1, "trainer.nnodes=2", "trainer.device=cpu", f"{A}.model.path={warm_model}")
+        job = [
+            "--runtime-env=verl/trainer/runtime_env.yaml",
+            "--",
+            sys.executable,
+            "-m",
+            "verl.trainer.main_ppo",
+            *arguments,
+        ]
+        subprocess.run([*submit, *job], cwd=Path(__file__).parents[2], check=True, timeout=600)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+    (metrics,) = read_rows(tmp_path / "run" / "metrics.jsonl")
+    assert metrics["actor/grad_norm"] > 0 and metrics["actor/sampler_gap"] < 1e-4
+    assert len(list((tmp_path / "run" / "global_step_1" / "state").glob("*.distcp"))) == 2

@@ -1,0 +1,1 @@
+"""Any kind of checkpoint to one plain Hugging Face folder."""

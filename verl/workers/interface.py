@@ -1,0 +1,64 @@
+"""What the driver asks of a worker group, whether its models are in this process or spread over a cluster."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from verl.config import Budget
+from verl.engine import Engine
+from verl.protocol import DataProto
+from verl.workers.learner import Loss
+from verl.workers.rollout.single_turn import sample_single_turns
+from verl.workers.token_models import Row
+
+Role = Literal["actor", "critic"]
+
+
+class Workers(ABC):
+    budget: Budget
+    dtype: torch.dtype
+    roles: tuple[Role, ...]
+
+    @abstractmethod
+    def sampling(self) -> AbstractContextManager[Engine]:
+        """An engine on the present weights, with nothing cached from earlier ones."""
+
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
+        """One turn for each prompt, and no tools."""
+        with self.sampling() as engine:
+            asyncio.run(sample_single_turns(engine, prompts, self.budget))
+        return prompts
+
+    @abstractmethod
+    def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def compute_ref_log_prob(self, rows: Sequence[Row]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def compute_values(self, rows: Sequence[Row]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def update(self, role: Role, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
+        """One optimizer step. Returns the loss's figures, `grad_norm` and `skipped_updates`."""
+
+    @abstractmethod
+    def save_pretrained(self, role: Role, folder: Path) -> None: ...
+
+    @abstractmethod
+    def save_state(self, folder: Path) -> None:
+        """Trained weights and optimizers, in torch's distributed format. Raises OSError."""
+
+    @abstractmethod
+    def load_state(self, folder: Path) -> None:
+        """Takes what any number of workers saved. Raises OSError."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every process that the group started."""

@@ -1,0 +1,103 @@
+"""A device's peak memory and a checkpoint's size, from the model's config alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from verl.config import Budget, Config
+from verl.workers.flops import head_width, layer_weights
+from verl.workers.log_probs import LOGITS_PER_CHUNK
+from verl.workers.packing import PASS_TOKENS
+from verl.workers.rollout.kv_cache import CPU_CACHE_BYTES
+
+_PROCESS_BYTES = {"cpu": 0.55e9, "cuda": 1.5e9}  # libraries, or the CUDA context and communication buffers
+_ALLOCATOR_SLACK = {"cpu": 1.2, "cuda": 1.1}
+_LIVE_LOGIT_CHUNKS = 4
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes on one device. Training and sampling take turns, each on top of what is resident."""
+
+    resident: float
+    training: float
+    sampling: float
+    overhead: float
+
+    @property
+    def peak(self) -> float:
+        return self.resident + max(self.training, self.sampling) + self.overhead
+
+
+def parameter_count(model: Any) -> int:
+    embeddings = model.vocab_size * model.hidden_size * (1 if model.tie_word_embeddings else 2)
+    return int(model.num_hidden_layers * layer_weights(model) + embeddings)
+
+
+def checkpoint_bytes(config: Config, model: Any, critic: Any) -> int:
+    """Each model in fp32, and again with AdamW's two moments for what is trained."""
+    return 4 * parameter_count(model) + 12 * _trained(config, model) + (16 * parameter_count(critic) if critic else 0)
+
+
+def estimate_memory(
+    config: Config, budget: Budget, model: Any, critic: Any, device: str, dtype: torch.dtype
+) -> MemoryEstimate:
+    """For episodes that use their whole budget. On a GPU, the KV cache is counted at one episode: it takes what is free."""
+    policy, ranks, size = config.actor_rollout_ref, config.trainer.workers, dtype.itemsize
+    weights, trained = parameter_count(model), _trained(config, model)
+    frozen = weights * (4 if ranks > 1 else size) if policy.model.lora_rank else 0
+    learners = [(model, trained, frozen, policy.actor, policy.model, policy.actor.fsdp_config)]
+    if critic:
+        learners.append(
+            (critic, parameter_count(critic), 0, config.critic, config.critic.model, config.critic.model.fsdp_config)
+        )
+
+    resident = training = 0.0
+    for shape, count, frozen_bytes, learner, loaded, offload in learners:
+        held, moments = (4 * count + frozen_bytes) / ranks, 8 * count / ranks
+        parked_weights = held if device == "cuda" and offload.param_offload else 0
+        parked_moments = moments if device == "cuda" and offload.optimizer_offload else 0
+        resident += held + moments - parked_weights - parked_moments
+        most = budget.trajectories_per_step * budget.episode.tokens / ranks
+        tokens = max(budget.episode.tokens, min(learner.ppo_max_token_len_per_gpu or PASS_TOKENS[device], most))
+        embedding = shape.vocab_size * shape.hidden_size
+        # Alone, autocast keeps a cast copy of the weights. FSDP gathers the embeddings and two layers.
+        copies = (size + 4) * (2 * embedding + 2 * layer_weights(shape)) if ranks > 1 else size * count * (size < 4)
+        head = 4 * _LIVE_LOGIT_CHUNKS * LOGITS_PER_CHUNK + 8 * embedding * (not frozen_bytes) if shape is model else 0
+        passing = copies + head + tokens * _activation_bytes(shape, size, loaded.enable_gradient_checkpointing)
+        training = max(training, parked_weights + 4 * count / ranks + max(passing, parked_moments))
+    if (
+        config.uses_reference
+        and not policy.model.lora_rank
+        and not (device == "cuda" and policy.ref.fsdp_config.param_offload)
+    ):
+        resident += size * weights / ranks
+
+    token_bytes = size * (
+        2 * model.num_hidden_layers * model.num_key_value_heads * head_width(model) + model.hidden_size
+    )
+    all_episodes = token_bytes * budget.episode.tokens * budget.trajectories_per_step / ranks
+    cache = min(all_episodes, CPU_CACHE_BYTES) if device == "cpu" else token_bytes * budget.episode.tokens
+    cache = token_bytes * policy.rollout.kv_cache_tokens if policy.rollout.kv_cache_tokens else cache
+    sampling = size * weights + cache
+    if policy.rollout.uses_servers:
+        sampling = 0 if policy.rollout.urls else sampling / policy.rollout.tensor_model_parallel_size
+    slack = (_ALLOCATOR_SLACK[device] - 1) * (resident + max(training, sampling))
+    return MemoryEstimate(resident, training, sampling, _PROCESS_BYTES[device] + slack)
+
+
+def _trained(config: Config, model: Any) -> int:
+    """Adapters are counted as if on every linear layer."""
+    if not (rank := config.actor_rollout_ref.model.lora_rank):
+        return parameter_count(model)
+    attention = 2 * head_width(model) * (model.num_attention_heads + model.num_key_value_heads)
+    return int(model.num_hidden_layers * rank * (7 * model.hidden_size + attention + 3 * model.intermediate_size))
+
+
+def _activation_bytes(model: Any, size: int, recompute: bool) -> int:
+    """What one token leaves for the backward pass: the norms' inputs in fp32, and each product's in the compute dtype."""
+    attention = 2 * head_width(model) * (model.num_attention_heads + model.num_key_value_heads)
+    layer = 16 * model.hidden_size + size * (5 * model.hidden_size + attention + 4 * model.intermediate_size)
+    layers = model.num_hidden_layers
+    return int(4 * model.hidden_size * layers + 2 * layer if recompute else layer * (layers + 1))

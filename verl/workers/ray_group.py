@@ -1,0 +1,169 @@
+"""The worker group over several devices: Ray places the workers, and FSDP2 shards the models among them."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from torch import Tensor
+
+from retrieval.files import UserError
+from verl.config import Budget, Config
+from verl.engine import Completion, Engine, Replicas, Request, WorkerFailure
+from verl.utils.hub import locate_model
+from verl.utils.machine import uses_gpus
+from verl.workers.interface import Role, Workers
+from verl.workers.learner import Loss
+from verl.workers.ray_cluster import start_workers
+from verl.workers.rollout.servers import placements
+from verl.workers.sharding import split_among_ranks
+from verl.workers.token_models import Row
+from verl.workers.worker_group import WorkerGroup
+
+_SECONDS_FOR_OTHERS_TO_FAIL = 3
+_SAME_ON_EVERY_RANK = ("grad_norm", "skipped_updates")
+
+
+class RayWorkerGroup(Workers):
+    def __init__(self, config: Config, budget: Budget, *, reference: bool = False, critic: bool = False) -> None:
+        self.budget, self.roles = budget, ("actor", "critic") if critic else ("actor",)
+        trainer, config = config.trainer, _with_absolute_paths(config)
+        with ExitStack() as cleanup:
+            self._workers = start_workers(trainer, cleanup)
+            places = self._results([worker.locate.remote() for worker in self._workers])
+            # On one node the ranks meet through a file, which opens no port.
+            meeting_place = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
+            rendezvous = meeting_place.as_uri() if trainer.nnodes == 1 else f"tcp://{places[0][0]}:{places[0][1]}"
+            threads = max(1, (os.cpu_count() or 1) // trainer.workers)
+            config = replace(config, trainer=replace(trainer, device="cuda" if uses_gpus(trainer) else "cpu"))
+            self._each("join", [(config, rank, rendezvous, threads) for rank in range(trainer.workers)])
+            self._placements = placements(config.actor_rollout_ref.rollout, [gpu for _, _, gpu in places])
+            roles = {"reference": reference, "critic": critic}
+            self.dtype = self._each("load", [(config, budget, place, roles) for place in self._placements])[0]
+            self._cleanup = cleanup.pop_all()
+        self._failed = False
+
+    def on_every_rank(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """`function(worker_group, *arguments)` in each worker."""
+        return self._each("call", [(function, *arguments)] * len(self._workers))
+
+    @contextmanager
+    def sampling(self) -> Iterator[Engine]:
+        self._each("start_sampling")
+        samplers = [rank for rank, placement in enumerate(self._placements) if placement.samples]
+        try:
+            yield Replicas([_RemoteEngine(self._workers[rank], rank) for rank in samplers])
+        except WorkerFailure:
+            self._failed = True
+            raise
+        finally:
+            if not self._failed:
+                self._each("stop_sampling")
+
+    def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self._predict(WorkerGroup.compute_log_prob, rows)
+
+    def compute_ref_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self._predict(WorkerGroup.compute_ref_log_prob, rows)
+
+    def compute_values(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self._predict(WorkerGroup.compute_values, rows)
+
+    def update(self, role: Role, rows: Sequence[Row], loss: Loss, lr: float) -> dict[str, float]:
+        shares = [[rows[index] for index in share] for share in split_among_ranks(rows, len(self._workers))]
+        replies = self._each("call", [(WorkerGroup.update, role, share, loss, lr) for share in shares])
+        totals: Counter[str] = Counter()
+        for figures in replies:
+            totals.update(figures)
+        return dict(totals) | {name: replies[0][name] for name in _SAME_ON_EVERY_RANK}
+
+    def save_pretrained(self, role: Role, folder: Path) -> None:
+        self.on_every_rank(WorkerGroup.save_pretrained, role, folder.resolve())
+
+    def save_state(self, folder: Path) -> None:
+        self.on_every_rank(WorkerGroup.save_state, folder.resolve())
+
+    def load_state(self, folder: Path) -> None:
+        self.on_every_rank(WorkerGroup.load_state, folder.resolve())
+
+    def close(self) -> None:
+        if not self._failed:
+            self._failed = True
+            with suppress(RayError):  # a worker that is still busy is killed below, and its servers end with it
+                ray.get([worker.call.remote(WorkerGroup.close) for worker in self._workers], timeout=10)
+        self._cleanup.close()
+
+    def _predict(self, method: Callable[..., list[Tensor]], rows: Sequence[Row]) -> list[Tensor]:
+        shares = split_among_ranks(rows, len(self._workers))
+        replies = self._each("call", [(method, [rows[index] for index in share]) for share in shares])
+        results = {index: row for each in zip(shares, replies, strict=True) for index, row in zip(*each, strict=True)}
+        return [results[index] for index in range(len(rows))]
+
+    def _each(self, method: str, arguments: Sequence[Sequence[Any]] | None = None) -> list[Any]:
+        pairs = zip(self._workers, arguments or [()] * len(self._workers), strict=True)
+        return self._results([getattr(worker, method).remote(*own) for worker, own in pairs])
+
+    def _results(self, replies: list[Any]) -> list[Any]:
+        """A failure is raised as it arrives: the other ranks would wait in a collective for ever."""
+        pending = replies
+        try:
+            while pending:
+                ready, pending = ray.wait(pending)
+                ray.get(ready)
+        except RayError:
+            self._failed = True
+            ready, _ = ray.wait(replies, num_returns=len(replies), timeout=_SECONDS_FOR_OTHERS_TO_FAIL)
+            errors = [(replies.index(reply), error) for reply in ready if (error := _error_of(reply))]
+            # The ranks that only lost a peer report a RuntimeError, which is not the cause.
+            rank, cause = min(errors, key=lambda each: isinstance(getattr(each[1], "cause", None), RuntimeError))
+            raise _explained(cause, rank) from None
+        return list(ray.get(replies))
+
+
+@dataclass(frozen=True)
+class _RemoteEngine:
+    worker: Any
+    rank: int
+
+    async def generate(self, request: Request) -> Completion:
+        try:
+            completion: Completion = await self.worker.generate.remote(replace(request, on_token=None))
+        except RayError as error:
+            raise _explained(error, self.rank) from None
+        return request.streamed(completion)
+
+
+def _error_of(reply: Any) -> RayError | None:
+    try:
+        ray.get(reply)
+    except RayError as error:
+        return error
+    return None
+
+
+def _explained(error: RayError, rank: int) -> Exception:
+    if isinstance(error, RayTaskError) and isinstance(error.cause, UserError | OSError):
+        return error.cause
+    verb = "failed" if isinstance(error, RayTaskError) else "died"
+    return WorkerFailure(f"worker {rank} {verb}; the same command goes on from the last checkpoint. {error}")
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """A cluster's workers have a working folder of their own."""
+
+    def absolute(model: Any) -> Any:
+        found = Path(model.path).expanduser().exists()
+        return replace(model, path=str(Path(locate_model(model.path)).resolve())) if found else model
+
+    policy, critic = config.actor_rollout_ref, config.critic
+    return replace(
+        config,
+        actor_rollout_ref=replace(policy, model=absolute(policy.model)),
+        critic=replace(critic, model=absolute(critic.model)) if config.uses_critic else critic,
+    )

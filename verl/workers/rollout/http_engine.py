@@ -1,0 +1,124 @@
+"""What the clients of vLLM and SGLang share."""
+
+import asyncio
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+
+from retrieval.client import is_this_machine, redact_url
+from verl.config.schema import RolloutConfig
+from verl.engine import Completion, Request, WorkerFailure
+from verl.utils.tokenizer import Tokenizer
+from verl.workers.models import Model
+from verl.workers.rollout.stopping import finish_reason
+from verl.workers.weights import Weights
+
+_CACHE_RESET_TRIES = 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a server is started with."""
+
+    model: Path
+    rollout: RolloutConfig
+    dtype: torch.dtype
+    episode_tokens: int
+    sleeps: bool
+
+
+class HttpEngine(ABC):
+    """One server. It lasts for one batch, and is made again for the next."""
+
+    def __init__(
+        self, url: str, tokenizer: Tokenizer, rollout: RolloutConfig, version: str, last_words: Callable[[], str] = str
+    ) -> None:
+        self._url, self._tokenizer, self._rollout, self._version = url.rstrip("/"), tokenizer, rollout, version
+        self._last_words = last_words
+        self._slots = asyncio.Semaphore(rollout.max_num_seqs)
+        self._options: dict[str, Any] = {
+            "verify": httpx.create_ssl_context(),
+            "trust_env": not is_this_machine(httpx.URL(url).host),
+            "timeout": rollout.timeout,
+        }
+
+    @staticmethod
+    @abstractmethod
+    def command(launch: Launch) -> tuple[list[str], dict[str, str]]:
+        """The arguments after `python`, and the environment to add."""
+
+    @staticmethod
+    def served_weights(weights: Weights, model: Model, temperature: float) -> Weights:
+        return weights
+
+    @abstractmethod
+    def load_weights(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    def sleep(self) -> None: ...
+
+    @abstractmethod
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    async def _sample(self, request: Request) -> tuple[list[int], list[float]]: ...
+
+    @abstractmethod
+    def _try_to_clear_cache(self) -> bool: ...
+
+    def clear_cache(self) -> None:
+        """A server refuses while it still holds a request's blocks."""
+        for _ in range(_CACHE_RESET_TRIES):
+            if self._try_to_clear_cache():
+                return
+            time.sleep(0.25)
+        raise self._failure("would not clear its prefix cache: make sure that nothing else sends it requests")
+
+    async def generate(self, request: Request) -> Completion:
+        try:
+            ids, log_probs = await self._sample(request)
+            if len(ids) != len(log_probs) or not all(map(math.isfinite, log_probs)):
+                raise ValueError("not one finite log-probability for each token")
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise self._failure(f"sent a reply that cannot be read ({error!r}): check its version") from None
+        # Our own rule says where a turn ends, so that every engine means the same by it.
+        sampled: list[int] = []
+        for token in ids:
+            sampled.append(token)
+            if finish := finish_reason(sampled, request, self._tokenizer):
+                return request.streamed(Completion(sampled, log_probs[: len(sampled)], finish))
+        raise self._failure(f"gave up a request after {len(ids)} tokens: check its context length and its log")
+
+    async def _post(self, route: str, body: dict[str, Any]) -> Any:
+        try:
+            async with self._slots, httpx.AsyncClient(**self._options) as http:
+                return self._checked(await http.post(self._url + route, json=body), route).json()
+        except httpx.HTTPError as error:
+            raise self._failure(f"did not answer {route} ({error!r})") from None
+
+    def _control(self, route: str, body: dict[str, Any] | None = None, *, may_refuse: bool = False) -> httpx.Response:
+        """A POST, or a GET if there is no body."""
+        try:
+            reply = httpx.request("GET" if body is None else "POST", self._url + route, json=body, **self._options)
+        except httpx.HTTPError as error:
+            raise self._failure(f"did not answer {route} ({error!r})") from None
+        return reply if may_refuse and reply.is_client_error else self._checked(reply, route)
+
+    def _checked(self, reply: httpx.Response, route: str) -> httpx.Response:
+        if not reply.is_success:
+            raise self._failure(f"answered {route} with HTTP {reply.status_code}: {reply.text[:500]}")
+        return reply
+
+    def _confirm_version(self, reported: str) -> None:
+        if reported != self._version:
+            raise self._failure(f"holds weights {reported}, not {self._version}: another run may be updating it")
+
+    def _failure(self, problem: str) -> WorkerFailure:
+        return WorkerFailure(f"{self._rollout.name} at {redact_url(self._url)} {problem}. {self._last_words()}".strip())

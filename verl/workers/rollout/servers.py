@@ -1,0 +1,135 @@
+"""One worker's vLLM or SGLang servers: started, given each new set of weights, put to sleep and stopped."""
+
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from verl.config import Budget
+from verl.config.schema import RolloutConfig
+from verl.engine import Engine, Replicas
+from verl.utils.console import say
+from verl.utils.tokenizer import Tokenizer
+from verl.workers.models import Model
+from verl.workers.rollout.http_engine import HttpEngine, Launch
+from verl.workers.rollout.server_process import ServerProcess
+from verl.workers.rollout.sglang import SglangEngine
+from verl.workers.rollout.vllm import VllmEngine
+from verl.workers.weights import Weights, save_model
+
+_ENGINES: dict[str, type[HttpEngine]] = {"vllm": VllmEngine, "sglang": SglangEngine}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Whether a worker samples, and the GPUs of the server that it starts (None: those that it sees itself)."""
+
+    samples: bool = True
+    gpus: str | None = None
+
+
+def placements(rollout: RolloutConfig, gpus: Sequence[str | None]) -> list[Placement]:
+    """For each rank. Attached servers are all driven by rank 0; a launched one spans neighbouring ranks' GPUs."""
+    if not rollout.uses_servers:
+        return [Placement()] * len(gpus)
+    size = len(gpus) if rollout.urls else rollout.tensor_model_parallel_size
+    return [
+        Placement(rank % size == 0, ",".join(filter(None, gpus[rank : rank + size])) or None)
+        for rank in range(len(gpus))
+    ]
+
+
+class Servers:
+    """Weights travel as safetensors through a folder, the one route that both engines have on every device."""
+
+    def __init__(
+        self,
+        rollout: RolloutConfig,
+        budget: Budget,
+        tokenizer: Tokenizer,
+        skeleton: Model,
+        device: torch.device,
+        dtype: torch.dtype,
+        placement: Placement,
+    ) -> None:
+        self._rollout, self._tokenizer, self._skeleton, self._placement = rollout, tokenizer, skeleton, placement
+        self._kind = _ENGINES[rollout.name]
+        if rollout.weights_dir:
+            Path(rollout.weights_dir).expanduser().mkdir(parents=True, exist_ok=True)
+        parent = Path(rollout.weights_dir).expanduser().resolve() if rollout.weights_dir else None
+        self._folder = tempfile.TemporaryDirectory(prefix="search-r1-weights-", dir=parent)
+        sleeps = rollout.free_cache_engine and device.type == "cuda" and not rollout.urls
+        self._launch = Launch(Path(self._folder.name) / "model", rollout, dtype, budget.episode.tokens, sleeps)
+        # On a CPU, vLLM answers a reload with 200 and goes on using the linear layers that it has prepacked.
+        cannot_reload = rollout.name == "vllm" and device.type == "cpu"
+        self._restarts = rollout.weight_update == "restart" or (rollout.weight_update == "auto" and cannot_reload)
+        self._process: ServerProcess | None = None
+        self._run_name = uuid.uuid4().hex[:8]
+        self._served: int | None = None
+
+    @contextmanager
+    def sampling(self, version: int, weights: Callable[[], Weights]) -> Iterator[Engine]:
+        changed, self._served = version != self._served, version
+        if changed:
+            self._write(weights())
+        torch.cuda.empty_cache()
+        if not self._placement.samples:
+            yield Replicas([])
+            return
+        launched = not self._rollout.urls
+        if starting := launched and changed and (self._process is None or self._restarts):
+            self._start()
+        engines = self._connect(f"{self._run_name}-{version}")
+        for engine in engines:
+            if self._launch.sleeps and not starting:
+                engine.wake()
+            if changed and not (launched and self._restarts and self._kind is VllmEngine):
+                engine.load_weights(self._launch.model)  # also on a fresh server, which so learns its version
+                engine.clear_cache()
+        try:
+            yield Replicas(engines)
+        finally:
+            if self._launch.sleeps:
+                engines[0].sleep()
+
+    def close(self) -> None:
+        self._stop()
+        self._folder.cleanup()
+
+    def _write(self, weights: Weights) -> None:
+        if not self._placement.samples:
+            for _ in weights:  # gathering is a collective
+                pass
+            return
+        folder = self._launch.model
+        shutil.rmtree(folder, ignore_errors=True)
+        served = self._kind.served_weights(weights, self._skeleton, self._rollout.temperature)
+        save_model(self._skeleton, served, folder, self._launch.dtype)
+        self._tokenizer.save(folder)
+
+    def _start(self) -> None:
+        self._stop()
+        arguments, environment = self._kind.command(self._launch)
+        if self._placement.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = self._placement.gpus
+        log = Path(self._folder.name) / "server.log"
+        say(f"starting {self._rollout.name}; its log is {log}")
+        python = str(Path(self._rollout.python).expanduser()) if self._rollout.python else sys.executable
+        self._process = ServerProcess([python, *arguments, *self._rollout.engine_args], environment, log)
+        self._process.wait_until_ready()
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.stop()
+            self._process = None
+
+    def _connect(self, version: str) -> list[HttpEngine]:
+        if self._process:
+            return [self._kind(self._process.url, self._tokenizer, self._rollout, version, self._process.last_words)]
+        return [self._kind(url, self._tokenizer, self._rollout, version) for url in self._rollout.urls]
