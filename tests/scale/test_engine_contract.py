@@ -68,11 +68,12 @@ def test_greedy_decoding_is_top_1_and_runs_to_the_limit(agent):
 
 
 def test_a_stop_string_over_two_tokens_ends_the_turn_and_stays_in_it(agent):
-    (free,) = generate(agent, Request(PROMPT, TRAINING, 60, 3, 0))
+    (free,) = generate(agent, Request(PROMPT, TRAINING, 200, 3, 0))
     texts = {at: agent.tokenizer.decode(free.ids[at - 2 : at]) for at in range(4, len(free.ids))}
-    end = next(at for at, text in texts.items() if len(text) == 2 and text.isascii())
+    new = [at for at, text in texts.items() if text not in agent.tokenizer.decode(free.ids[: at - 1])]
+    end = next(at for at in new if len(texts[at]) == 2 and texts[at].isascii())
     streamed = []
-    (stopped,) = generate(agent, Request(PROMPT, TRAINING, 60, 3, 0, (texts[end],), streamed.append))
+    (stopped,) = generate(agent, Request(PROMPT, TRAINING, 200, 3, 0, (texts[end],), streamed.append))
     assert (stopped.ids, streamed, stopped.finish) == (free.ids[:end], free.ids[:end], Finish.STOP_STRING)
 
 

@@ -28,7 +28,12 @@ def changes(shared_data, tiny_model, run_app, tmp_path, monkeypatch):
         *(f"{owner}.model.path={tiny_model}" for owner in (A, "critic")),
         *(f"data.{split}_files={questions}" for split in ("train", "val")),
         f"retriever.url={run_app(create_app(open_index(tmp_path / 'index')))}/retrieve",
-        *["data.train_batch_size=3", "data.val_data_num=2", "data.max_response_length=16", "trainer.total_training_steps=2"],
+        *[
+            "data.train_batch_size=3",
+            "data.val_data_num=2",
+            "data.max_response_length=16",
+            "trainer.total_training_steps=2",
+        ],
         *f"trainer.n_gpus_per_node=1 trainer.nnodes=1 {A}.rollout.name=hf trainer.logger=[console]".split(),
     ]
 

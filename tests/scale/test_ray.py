@@ -59,7 +59,8 @@ def rollouts(lengths):
 
 class TestTwoWorkersAgainstOne:
     @pytest.fixture(scope="class")
-    def agents(self, tmp_path_factory):
+    @classmethod
+    def agents(cls, tmp_path_factory):
         """Moved off their start, so that the reference differs and the critic has an opinion."""
         model = save_tiny_model(
             tmp_path_factory.mktemp("model"), model_type="qwen2", tie_word_embeddings=True, spare_rows=1
@@ -238,7 +239,7 @@ def test_a_job_submitted_to_two_nodes_completes_a_step(warm_model, settings, tmp
     try:
         cluster.add_node(**node)
         monkeypatch.setenv("RAY_ADDRESS", cluster.address)
-        with pytest.raises(UserError, match="set trainer.nnodes=2 trainer.n_gpus_per_node=1"):
+        with pytest.raises(UserError, match=r"set trainer.nnodes=2 trainer.n_gpus_per_node=1"):
             train(configure(warm_model, *settings(1, "trainer.nnodes=2", TWO)))
         monkeypatch.delenv("RAY_ADDRESS")
         submit = [Path(sys.executable).with_name("ray"), "job", "submit", f"--address=http://127.0.0.1:{port}"]

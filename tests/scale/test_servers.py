@@ -108,7 +108,8 @@ def test_a_launched_server_sleeps_between_batches_and_ends_with_the_run(
 def test_a_server_does_not_outlive_a_killed_trainer(tmp_path):
     program = (
         "import pathlib, sys; from verl.workers.rollout.server_process import ServerProcess;"
-        "server = ServerProcess(['sh', '-c', 'sleep 60 & sleep 60'], {}, pathlib.Path('log')); print(flush=True); input()"
+        "server = ServerProcess(['sh', '-c', 'sleep 60 & sleep 60'], {}, pathlib.Path('log'));"
+        "print(flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program], cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -123,7 +124,7 @@ def test_a_server_that_cannot_start_is_reported_with_its_log(run, tmp_path):
     python = tmp_path / "python"
     python.write_text('#!/bin/sh\n[ "$1" = -c ] && exit 0\necho "ValueError: no room for the KV cache"; exit 1\n')
     python.chmod(0o755)
-    with pytest.raises(WorkerFailure, match="(?s)did not start.*no room for the KV cache"):
+    with pytest.raises(WorkerFailure, match=r"(?s)did not start.*no room for the KV cache"):
         run(f"{A}.rollout.name=vllm", f"{A}.rollout.python={python}")
 
 
@@ -158,5 +159,5 @@ class TestRealVllm:
 
     @pytest.mark.skipif(torch.cuda.is_available(), reason="a reload only fails on a CPU")
     def test_a_reload_that_keeps_the_prepacked_weights_is_caught(self, run_on_vllm):
-        with pytest.raises(WorkerFailure, match="at step 2.*stale weights"):
+        with pytest.raises(WorkerFailure, match=r"at step 2.*stale weights"):
             run_on_vllm(f"{A}.rollout.weight_update=reload")

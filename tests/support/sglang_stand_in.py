@@ -59,7 +59,9 @@ def create_app(model_path):
         if state.released or options.top_k == 0 or not 0 < options.top_p <= 1:
             return error("memory is released, or top_k or top_p is out of range")
         state.prompts.append(list(ids))
-        generator = torch.Generator().manual_seed(options.sampling_seed or torch.seed())
+        generator = torch.Generator().manual_seed(
+            torch.seed() if options.sampling_seed is None else options.sampling_seed
+        )
         finish = {"type": "length", "length": options.max_new_tokens}
         for _ in range(options.max_new_tokens):
             if state.faults.get("abort") and entries:

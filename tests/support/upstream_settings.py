@@ -1,4 +1,4 @@
-"""The settings in Search-R1's scripts and YAML file, rebuilt from its key names and values. `A.` is actor_rollout_ref."""
+"""Search-R1's scripts and YAML file, rebuilt from their key names and values. `A.` is actor_rollout_ref."""
 
 
 def _words(text):

@@ -108,7 +108,7 @@ class ModelConfig:
 class PolicyModelConfig(ModelConfig):
     dtype: Literal["auto", "float32", "bfloat16"]
     lora_rank: NonNegativeInt
-    lora_alpha: Positive
+    lora_alpha: Count
     target_modules: TextList
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from verl.config import Budget, Config
+from verl.config.schema import LearnerConfig, ModelConfig, OffloadConfig
 from verl.workers.flops import head_width, layer_weights
 from verl.workers.log_probs import LOGITS_PER_CHUNK
 from verl.workers.packing import PASS_TOKENS
@@ -43,11 +44,13 @@ def checkpoint_bytes(config: Config, model: Any, critic: Any) -> int:
 def estimate_memory(
     config: Config, budget: Budget, model: Any, critic: Any, device: str, dtype: torch.dtype
 ) -> MemoryEstimate:
-    """For episodes that use their whole budget. On a GPU, the KV cache is counted at one episode: it takes what is free."""
+    """For episodes that use their whole budget. A GPU's KV cache takes what is free, so it counts as one episode."""
     policy, ranks, size = config.actor_rollout_ref, config.trainer.workers, dtype.itemsize
     weights, trained = parameter_count(model), _trained(config, model)
     frozen = weights * (4 if ranks > 1 else size) if policy.model.lora_rank else 0
-    learners = [(model, trained, frozen, policy.actor, policy.model, policy.actor.fsdp_config)]
+    learners: list[tuple[Any, int, int, LearnerConfig, ModelConfig, OffloadConfig]] = [
+        (model, trained, frozen, policy.actor, policy.model, policy.actor.fsdp_config)
+    ]
     if critic:
         learners.append(
             (critic, parameter_count(critic), 0, config.critic, config.critic.model, config.critic.model.fsdp_config)
@@ -80,7 +83,7 @@ def estimate_memory(
     all_episodes = token_bytes * budget.episode.tokens * budget.trajectories_per_step / ranks
     cache = min(all_episodes, CPU_CACHE_BYTES) if device == "cpu" else token_bytes * budget.episode.tokens
     cache = token_bytes * policy.rollout.kv_cache_tokens if policy.rollout.kv_cache_tokens else cache
-    sampling = size * weights + cache
+    sampling: float = size * weights + cache
     if policy.rollout.uses_servers:
         sampling = 0 if policy.rollout.urls else sampling / policy.rollout.tensor_model_parallel_size
     slack = (_ALLOCATOR_SLACK[device] - 1) * (resident + max(training, sampling))
@@ -96,7 +99,7 @@ def _trained(config: Config, model: Any) -> int:
 
 
 def _activation_bytes(model: Any, size: int, recompute: bool) -> int:
-    """What one token leaves for the backward pass: the norms' inputs in fp32, and each product's in the compute dtype."""
+    """What one token leaves for the backward pass: the norms' inputs in fp32, the products' in the compute dtype."""
     attention = 2 * head_width(model) * (model.num_attention_heads + model.num_key_value_heads)
     layer = 16 * model.hidden_size + size * (5 * model.hidden_size + attention + 4 * model.intermediate_size)
     layers = model.num_hidden_layers

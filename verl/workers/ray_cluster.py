@@ -31,7 +31,7 @@ def start_workers(trainer: TrainerConfig, cleanup: ExitStack) -> list[Any]:
     cleanup.callback(remove_placement_group, group)
     if not group.wait(_PLACEMENT_SECONDS):
         raise UserError(f"Ray found no free {per_node} on {trainer.nnodes} nodes: see `ray status` for what holds them")
-    workers = [
+    workers: list[Any] = [
         ray.remote(RayWorker)
         .options(
             num_cpus=1,

@@ -69,4 +69,5 @@ def save_model(skeleton: Model, weights: Weights, folder: Path, dtype: torch.dty
     config.save_pretrained(folder)
     if skeleton.can_generate():
         skeleton.generation_config.to_json_file(folder / "generation_config.json")
-    save_torch_state_dict({name: weight.to("cpu", dtype) for name, weight in weights}, folder)
+    # Copies, because a gathered tensor may be a view of a padded one, which safetensors refuses.
+    save_torch_state_dict({name: weight.to("cpu", dtype, copy=True) for name, weight in weights}, folder)
