@@ -243,7 +243,8 @@ def test_a_job_submitted_to_two_nodes_completes_a_step(warm_model, settings, tmp
             train(configure(warm_model, *settings(1, "trainer.nnodes=2", TWO)))
         monkeypatch.delenv("RAY_ADDRESS")
         submit = [Path(sys.executable).with_name("ray"), "job", "submit", f"--address=http://127.0.0.1:{port}"]
-        arguments = settings(1, "trainer.nnodes=2", "trainer.device=cpu", f"{A}.model.path={warm_model}")
+        model = [f"{A}.model.path={warm_model}", f"{A}.model.dtype=float32"]
+        arguments = settings(1, "trainer.nnodes=2", "trainer.device=cpu", *model)
         job = [
             "--runtime-env=verl/trainer/runtime_env.yaml",
             "--",

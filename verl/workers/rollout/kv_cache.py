@@ -24,7 +24,7 @@ class KVCache:
     """A slot also keeps its token's last hidden state, so a context that is wholly cached needs no forward pass."""
 
     def __init__(self, model: Model, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity, self.heads = capacity, model.config.num_attention_heads
         # A GPU's share is taken at once. A CPU's memory is the user's too, so there the cache grows as it fills.
         size = min(capacity, _FIRST_CPU_TOKENS) if model.device.type == "cpu" else capacity
         options = {"dtype": model.dtype, "device": model.device}
@@ -63,8 +63,8 @@ class _Block(NamedTuple):
     """Chunks of one length, attended together."""
 
     tokens: slice
-    slots: Tensor  # [chunks, longest context]
-    bias: Tensor | None  # [chunks, 1, chunk length, longest context]
+    key_rows: Tensor  # [chunks, key heads, longest context], into a layer seen as rows of one head's width
+    bias: Tensor | None  # [chunks, 1, queries for one key head, longest context]
 
 
 class CachedLayout:
@@ -86,40 +86,47 @@ class CachedLayout:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         store = self._cache.layers[layer]
         store.index_copy_(0, self.slots, torch.stack([key[0], value[0]]).permute(2, 0, 1, 3))
-        queries = query[0].transpose(0, 1)
         heads, kv_heads, width = query.shape[1], key.shape[1], query.shape[3]
+        on_cpu, rows = query.device.type == "cpu", store.view(-1, width)
         outputs = []
-        for tokens, slots, bias in self._blocks:
-            gathered = store.index_select(0, slots.view(-1)).view(*slots.shape, 2, kv_heads, width)
-            keys, values = gathered.permute(2, 0, 3, 1, 4).unbind()
+        for tokens, key_rows, bias in self._blocks:
+            keys, values = (
+                part.index_select(0, key_rows.view(-1)).view(*key_rows.shape, width) for part in (rows, rows[kv_heads:])
+            )
             if bias is None:
-                attention = blocked_attention if query.device.type == "cpu" else fused_attention
-                output = attention(query[0, :, tokens], keys[0].contiguous(), values[0].contiguous(), scale)
-                output = output.transpose(0, 1)
-            elif bias.shape[2] == 1:
-                # The query heads that share a key head pass as its queries, so that it is read once.
-                folded = queries[tokens].reshape(len(slots), kv_heads, -1, width)
-                output = scaled_dot_product_attention(folded, keys, values, bias, scale=scale)
+                output = (blocked_attention if on_cpu else fused_attention)(
+                    query[0, :, tokens], keys[0], values[0], scale
+                )
+                outputs.append(output.transpose(0, 1))
+                continue
+            # The query heads that share a key head pass as its queries, so that it is read once.
+            queries = (
+                query[0, :, tokens]
+                .view(heads, len(keys), -1, width)
+                .transpose(0, 1)
+                .reshape(len(keys), kv_heads, -1, width)
+            )
+            if on_cpu:
+                output = ((queries * scale) @ keys.mT).add_(bias).softmax(dim=3) @ values
             else:
-                batch = queries[tokens].view(len(slots), -1, heads, width).transpose(1, 2)
-                keys, values = (tensor.repeat_interleave(heads // kv_heads, dim=1) for tensor in (keys, values))
-                output = scaled_dot_product_attention(batch, keys, values, bias, scale=scale).transpose(1, 2)
-            outputs.append(output.reshape(-1, heads, width))
+                output = scaled_dot_product_attention(queries, keys, values, bias, scale=scale)
+            outputs.append(output.reshape(len(keys), heads, -1, width).transpose(1, 2).reshape(-1, heads, width))
         return torch.cat(outputs)[None]
 
     def _block(self, chunks: Sequence[Chunk], start: int) -> _Block:
-        hidden = self._cache.hidden
+        hidden, kv_heads = self._cache.hidden, self._cache.layers[0].shape[2]
         length, longest = len(chunks[0].ids), len(chunks[-1].slots)
         # Padding repeats a real slot: an unwritten one may hold a NaN, which no mask hides.
-        slots = np.full((len(chunks), longest), chunks[0].slots[0])
+        slots = np.full((len(chunks), 1, longest), chunks[0].slots[0])
         for row, chunk in zip(slots, chunks, strict=True):
-            row[: len(chunk.slots)] = chunk.slots
+            row[0, : len(chunk.slots)] = chunk.slots
+        key_rows = torch.from_numpy(2 * kv_heads * slots + np.arange(kv_heads)[:, None]).to(hidden.device)
         tokens = slice(start, start + length * len(chunks))
         if length >= _LONG_CHUNK:
-            return _Block(tokens, torch.from_numpy(slots).to(hidden.device), None)
-        ahead = torch.arange(longest, device=hidden.device) > self.positions[tokens].view(-1, 1, length, 1)
-        bias = hidden.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf)
-        return _Block(tokens, torch.from_numpy(slots).to(hidden.device), bias)
+            return _Block(tokens, key_rows, None)
+        positions = self.positions[tokens].view(-1, 1, length, 1).repeat(1, 1, self._cache.heads // kv_heads, 1)
+        ahead = torch.arange(longest, device=hidden.device) > positions
+        return _Block(tokens, key_rows, hidden.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf))
 
 
 def _similar_chunks(chunks: Sequence[Chunk], max_slots: int) -> Iterator[list[Chunk]]:
