@@ -30,6 +30,7 @@ def agent(request, tmp_path_factory):
             f"{A}.rollout.python={request.getfixturevalue(request.param + '_python')}",
             f"{A}.rollout.enforce_eager=true",
         ]
+        settings += [f"{A}.rollout.weight_update=reload"]  # which works on a CPU too, as this model's head is untied
     agent = build_agent(RunInputs(configure(model, *settings), [], [], None))
     with closing(agent.workers):
         yield agent

@@ -147,7 +147,7 @@ def test_a_tensor_parallel_server_takes_its_neighbours_gpus():
 class TestRealVllm:
     @pytest.fixture
     def run_on_vllm(self, run, vllm_python, tmp_path):
-        model = save_tiny_model(tmp_path / "model", head_dim=32, hidden_size=128)
+        model = save_tiny_model(tmp_path / "model", head_dim=32, hidden_size=128, tie_word_embeddings=True)
         engine = [f"{A}.rollout.name=vllm", f"{A}.rollout.python={vllm_python}", f"{A}.rollout.enforce_eager=true"]
         return lambda *settings: run(*engine, *settings, model=model)
 

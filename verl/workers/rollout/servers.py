@@ -66,7 +66,7 @@ class Servers:
         self._folder = tempfile.TemporaryDirectory(prefix="search-r1-weights-", dir=parent)
         sleeps = rollout.free_cache_engine and device.type == "cuda" and not rollout.urls
         self._launch = Launch(Path(self._folder.name) / "model", rollout, dtype, budget.episode.tokens, sleeps)
-        # On a CPU, vLLM answers a reload with 200 and goes on using the linear layers that it has prepacked.
+        # On a CPU, vLLM answers a reload with 200 and may go on using weights that it has prepacked.
         cannot_reload = rollout.name == "vllm" and device.type == "cpu"
         self._restarts = rollout.weight_update == "restart" or (rollout.weight_update == "auto" and cannot_reload)
         self._process: ServerProcess | None = None

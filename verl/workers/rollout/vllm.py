@@ -26,7 +26,7 @@ class VllmEngine(HttpEngine):
         arguments = ["-m", "vllm.entrypoints.openai.api_server"]
         arguments += [str(word) for option in options.items() if option[1] is not None for word in option]
         arguments += ["--enforce-eager"] * rollout.enforce_eager + ["--enable-sleep-mode"] * launch.sleeps
-        return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+        return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
     @staticmethod
     def served_weights(weights: Weights, model: Model, temperature: float) -> Weights:
