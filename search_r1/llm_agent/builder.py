@@ -66,7 +66,7 @@ def build_agent(inputs: RunInputs, *, learn: bool = False, baseline: Mode | None
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         from verl.workers.ray_group import RayWorkerGroup
 
-        workers = RayWorkerGroup(config, plan.budget, reference=reference, critic=critic)
+        workers = RayWorkerGroup(config, plan.budget, reference=reference, critic=critic, saves=learn)
     else:
         workers = WorkerGroup(config, plan.budget, plan.tokenizer, reference=reference, critic=critic)
     manager = LLMGenerationManager(plan.tokenizer, workers, plan.generation, inputs.client)

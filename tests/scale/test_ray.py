@@ -14,10 +14,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from fastapi import Response
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
+from retrieval.client import RetrieverOutage
 from retrieval.files import UserError
+from retrieval.index import open_index
+from retrieval.server import create_app
 from search_r1.cli.main import main
 from search_r1.llm_agent.builder import build_agent
 from verl.engine import Sampling
@@ -205,6 +209,20 @@ def test_two_workers_train_in_bf16_with_a_server_each(warm_model, settings, sgla
     assert not [
         each for each in psutil.process_iter(["cmdline"]) if "sglang.launch_server" in (each.info["cmdline"] or ())
     ]
+
+
+@SLOW
+def test_two_workers_save_and_stop_when_the_retriever_fails(warm_model, colour_task, settings, run_app, tmp_path):
+    app = create_app(open_index(colour_task.index))
+
+    @app.middleware("http")
+    async def fail_after_one_step(request, call_next):
+        return Response(status_code=500) if (tmp_path / "run" / "metrics.jsonl").exists() else await call_next(request)
+
+    retriever = ["retriever.index=null", f"retriever.url={run_app(app)}/retrieve", "retriever.retries=0"]
+    with pytest.raises(RetrieverOutage, match="Step 1 is saved"):
+        train(configure(warm_model, *settings(3, TWO, "data.train_batch_size=40", *retriever)))
+    assert len(list((tmp_path / "run" / "global_step_1" / "state").glob("*.distcp"))) == 2
 
 
 @SLOW

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import psutil
@@ -10,13 +11,17 @@ import torch
 from fastapi import FastAPI
 
 from retrieval.files import UserError
+from search_r1.llm_agent.builder import build_agent
 from verl.engine import WorkerFailure
 from verl.trainer.main_ppo import train
+from verl.trainer.ppo.losses import supervised_loss
+from verl.utils.preflight import RunInputs
 from verl.workers.rollout import http_engine
 from verl.workers.rollout.servers import Placement, placements
 from verl.workers.rollout.vllm import VllmEngine
 
 from support.colour_task import RECIPES
+from support.gradients import random_rows
 from support.models import save_tiny_model
 from support.runs import A, configure, make_trainer, read_rows
 from support.sglang_stand_in import create_app
@@ -79,11 +84,30 @@ def test_vllm_refuses_to_clear_its_cache_with_http_200(run_app, monkeypatch):
         VllmEngine(run_app(app), None, configure("unused").actor_rollout_ref.rollout, "v").clear_cache()
 
 
+def test_vllm_whose_checksum_stays_the_same_is_stale_however_small_the_update(tiny_model, run_app):
+    app = FastAPI()
+    app.get("/health")(lambda: None)
+    app.post("/collective_rpc")(lambda: {"results": [None]})
+    app.post("/reset_prefix_cache")(lambda: {"success": True})
+    app.post("/weight_checker")(lambda: {"checksums": {"model.norm.weight": "00"}})
+    config = configure(
+        tiny_model, f"{A}.rollout.name=vllm", f"{A}.rollout.urls={run_app(app)}", f"{A}.rollout.weight_update=reload"
+    )
+    with closing(build_agent(RunInputs(config, [], [], None)).workers) as workers:
+        for lr in (0, 1e-6):
+            with workers.sampling():
+                pass
+            workers.update("actor", random_rows([[1, 2, 3]]), supervised_loss, lr)
+        with pytest.raises(WorkerFailure, match="own checksum"), workers.sampling():
+            pass
+
+
 def test_a_launched_server_sleeps_between_batches_and_ends_with_the_run(
     colour_task, warm_model, sglang_python, tmp_path
 ):
     engine = [
         f"{A}.rollout.name=sglang",
+        f"{A}.rollout.enforce_eager=true",
         f"{A}.rollout.python={sglang_python}",
         f"trainer.default_local_dir={tmp_path}",
     ]
@@ -106,9 +130,10 @@ def test_a_launched_server_sleeps_between_batches_and_ends_with_the_run(
 
 
 def test_a_server_does_not_outlive_a_killed_trainer(tmp_path):
+    (tmp_path / "own").mkdir()
     program = (
         "import pathlib, sys; from verl.workers.rollout.server_process import ServerProcess;"
-        "server = ServerProcess(['sh', '-c', 'sleep 60 & sleep 60'], {}, pathlib.Path('log'));"
+        "server = ServerProcess(['sh', '-c', 'sleep 60 & sleep 60'], {}, pathlib.Path('own'));"
         "print(flush=True); input()"
     )
     with subprocess.Popen(
@@ -118,6 +143,7 @@ def test_a_server_does_not_outlive_a_killed_trainer(tmp_path):
         children = psutil.Process(trainer.pid).children(recursive=True)
         trainer.kill()
     assert children and psutil.wait_procs(children, timeout=20)[1] == []
+    assert not (tmp_path / "own").exists()
 
 
 def test_a_server_that_cannot_start_is_reported_with_its_log(run, tmp_path):

@@ -127,7 +127,12 @@ def main():
         parser.add_argument(f"--{flag}")
     for flag in ["port", "tp-size", "max-running-requests", "chunked-prefill-size"]:
         parser.add_argument(f"--{flag}", type=int)
-    for flag in ["disable-cuda-graph", "enable-memory-saver", "enable-weights-cpu-backup"]:
+    for flag in [
+        "disable-decode-cuda-graph",
+        "disable-prefill-cuda-graph",
+        "enable-memory-saver",
+        "enable-weights-cpu-backup",
+    ]:
         parser.add_argument(f"--{flag}", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

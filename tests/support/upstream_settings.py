@@ -88,6 +88,7 @@ OTHER_SPELLINGS = _words("""
 A.ref.log_prob_micro_batch_size_per_gpu=8 A.rollout.log_prob_micro_batch_size_per_gpu=8
 critic.forward_micro_batch_size_per_gpu=8 data.truncation=left A.rollout.max_model_len=8192
 A.rollout.multi_turn.max_tool_response_length=256 A.rollout.multi_turn.max_assistant_turns=3
+A.rollout.multi_turn.enable=False A.rollout.agent.default_agent_loop=tool_agent
 A.rollout.multi_turn.enable=True data.shuffle=False data.seed=3 data.train_max_samples=-1 data.val_max_samples=-1
 algorithm.use_kl_in_reward=False A.actor.optim.lr_scheduler_type=cosine A.actor.optim.lr_warmup_steps=-1
 critic.fsdp.param_offload=True custom_reward_function.path=null reward.custom_reward_function.name=compute_score

@@ -24,7 +24,7 @@ from pydantic import TypeAdapter, ValidationError
 from retrieval.client import redact_url
 from retrieval.files import UserError
 from verl.config.schema import Config
-from verl.config.spellings import ALIASES, CONVERTED, INERT, keep_one_group_size, translate, why_idle
+from verl.config.spellings import ALIASES, CONVERTED, INERT, apply_multi_turn, keep_one_group_size, translate, why_idle
 
 CONFIG_DIR = Path(__file__).parents[1] / "trainer" / "config"
 FORMAT_VERSION = 1
@@ -54,6 +54,7 @@ def load_config(
         settings |= translate(key, value)
         _require_known(key)
 
+    apply_multi_turn(settings)
     given = [ALIASES.get(key, key) for key, _ in typed]
     if note := keep_one_group_size(settings, given):
         report(note)

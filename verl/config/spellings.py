@@ -37,7 +37,8 @@ _VALUE_ALIASES = {
     f"{_A}.model.dtype": {"bf16": "bfloat16", "fp32": "float32"},
 }
 # These set other keys; see `translate`.
-CONVERTED = _keys(_TURNS, "enable max_assistant_turns max_turns")
+CONVERTED = _keys(_TURNS, "max_assistant_turns max_turns")
+_MULTI_TURN = f"{_TURNS}.enable"
 
 # Both keys are kept, because the one in use also sets the unit of ppo_mini_batch_size.
 GROUP_SIZE_KEYS = (f"{_A}.rollout.n_agent", f"{_A}.rollout.n")
@@ -74,6 +75,7 @@ _REASONS = {
     "observations are cut by tokens, to data.max_obs_length": _keys(
         _TURNS, "max_tool_response_length tool_response_truncate_side"
     ),
+    "do_search decides whether there are several turns": [_MULTI_TURN, f"{_A}.rollout.agent.default_agent_loop"],
     "the reward is exact match": _keys("reward_model", "structure_format_score final_format_score retrieval_score"),
     "no reward model is run": _keys(
         "reward_model",
@@ -110,8 +112,6 @@ def translate(key: str, value: Any) -> dict[str, Any]:
         raise UserError(
             f"{key}={value} is not supported: leave it out, or set {key}={json.dumps(_ONLY_VALUES[key][0])}"
         )
-    if key == f"{_TURNS}.enable":
-        return {"do_search": True, "data.length_scope": "episode"} if value else {}
     if key in CONVERTED:
         if value is not None and (type(value) is not int or value < 2):
             raise UserError(f"{key}={value} leaves no turn for a search and one for the answer: set it to 2 or more")
@@ -120,6 +120,15 @@ def translate(key: str, value: Any) -> dict[str, Any]:
         return {}
     key = ALIASES.get(key, key)
     return {key: _VALUE_ALIASES.get(key, {}).get(value, value) if isinstance(value, str) else value}
+
+
+def apply_multi_turn(settings: dict[str, Any]) -> None:
+    """Once all layers are merged, so that the last value wins."""
+    if settings.get(_MULTI_TURN):
+        del settings[_MULTI_TURN]
+        settings["do_search"] = True
+        if settings["data.length_scope"] == "auto":
+            settings["data.length_scope"] = "episode"
 
 
 def keep_one_group_size(settings: dict[str, Any], given: list[str]) -> str | None:

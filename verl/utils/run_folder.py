@@ -23,6 +23,11 @@ class RunFolder:
         self._config = config
         self.path = Path(config.trainer.default_local_dir).expanduser()
         require_writable_folder(self.path)
+        if "working_dir_files" in self.path.resolve().parts:
+            raise UserError(
+                f"{self.path} would be in the Ray job's temporary copy of the code, and be deleted with it: "
+                "set trainer.default_local_dir to an absolute path that all nodes share"
+            )
         self._metrics = self.path / "metrics.jsonl"
         self.latest_step = self._read_latest_step()
         if config.trainer.val_only and (self.latest_step or self._metrics.exists()):

@@ -86,6 +86,8 @@ def estimate_memory(
     sampling: float = size * weights + cache
     if policy.rollout.uses_servers:
         sampling = 0 if policy.rollout.urls else sampling / policy.rollout.tensor_model_parallel_size
+        if not policy.rollout.free_cache_engine or device == "cpu":
+            resident, sampling = resident + sampling, 0
     slack = (_ALLOCATOR_SLACK[device] - 1) * (resident + max(training, sampling))
     return MemoryEstimate(resident, training, sampling, _PROCESS_BYTES[device] + slack)
 

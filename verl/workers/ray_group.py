@@ -17,7 +17,7 @@ from retrieval.files import UserError
 from verl.config import Budget, Config
 from verl.engine import Completion, Engine, Replicas, Request, WorkerFailure
 from verl.utils.hub import locate_model
-from verl.utils.machine import uses_gpus
+from verl.utils.machine import joins_cluster, uses_gpus
 from verl.workers.interface import Role, Workers
 from verl.workers.learner import Loss
 from verl.workers.ray_cluster import start_workers
@@ -31,11 +31,15 @@ _SAME_ON_EVERY_RANK = ("grad_norm", "skipped_updates")
 
 
 class RayWorkerGroup(Workers):
-    def __init__(self, config: Config, budget: Budget, *, reference: bool = False, critic: bool = False) -> None:
+    def __init__(
+        self, config: Config, budget: Budget, *, reference: bool = False, critic: bool = False, saves: bool = False
+    ) -> None:
         self.budget, self.roles = budget, ("actor", "critic") if critic else ("actor",)
         trainer, config = config.trainer, _with_absolute_paths(config)
         with ExitStack() as cleanup:
             self._workers = start_workers(trainer, cleanup)
+            if joins_cluster(trainer):
+                self._check_nodes(config, Path(trainer.default_local_dir).expanduser().resolve() if saves else None)
             places = self._results([worker.locate.remote() for worker in self._workers])
             # On one node the ranks meet through a file, which opens no port.
             meeting_place = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
@@ -62,9 +66,10 @@ class RayWorkerGroup(Workers):
         except WorkerFailure:
             self._failed = True
             raise
-        finally:
-            if not self._failed:
-                self._each("stop_sampling")
+        except Exception:
+            self._each("stop_sampling", [(True,)] * len(self._workers))
+            raise
+        self._each("stop_sampling", [(False,)] * len(self._workers))
 
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
         return self._predict(WorkerGroup.compute_log_prob, rows)
@@ -98,6 +103,14 @@ class RayWorkerGroup(Workers):
             with suppress(RayError):  # a worker that is still busy is killed below, and its servers end with it
                 ray.get([worker.call.remote(WorkerGroup.close) for worker in self._workers], timeout=10)
         self._cleanup.close()
+
+    def _check_nodes(self, config: Config, run_folder: Path | None) -> None:
+        with ExitStack() as cleanup:
+            marker = None
+            if run_folder:
+                run_folder.mkdir(parents=True, exist_ok=True)
+                marker = Path(cleanup.enter_context(tempfile.NamedTemporaryFile(dir=run_folder, prefix=".")).name)
+            self._each("check_node", [(config, marker)] * len(self._workers))
 
     def _predict(self, method: Callable[..., list[Tensor]], rows: Sequence[Row]) -> list[Tensor]:
         shares = split_among_ranks(rows, len(self._workers))

@@ -1,10 +1,12 @@
 """What runs in each of Ray's worker processes."""
 
+import asyncio
 import os
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,8 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from retrieval.files import UserError
 from verl.config import Budget, Config
-from verl.engine import Completion, Engine, Request
+from verl.engine import Completion, Engine, Request, WorkerFailure
+from verl.utils.machine import describe_engine
 from verl.utils.tokenizer import Tokenizer
 from verl.workers.models import choose_device
 from verl.workers.out_of_memory import explaining_out_of_memory
@@ -34,6 +38,16 @@ class RayWorker:
         with socket.create_server((address, 0)) as free:
             return address, free.getsockname()[1], next(map(str, ray.get_gpu_ids()), None)
 
+    async def check_node(self, config: Config, marker: Path | None) -> None:
+        rollout = config.actor_rollout_ref.rollout
+        if rollout.uses_servers and not rollout.urls:
+            describe_engine(rollout)
+        if marker and not marker.exists():
+            raise UserError(
+                f"the node {socket.gethostname()} does not see {marker.parent}, so checkpoints would be incomplete: "
+                "set trainer.default_local_dir to a folder that all nodes share"
+            )
+
     async def join(self, config: Config, rank: int, rendezvous: str, threads: int) -> None:
         torch.set_num_threads(threads)
         if rendezvous.startswith("file:") and "lo" in dict(socket.if_nameindex()).values():
@@ -47,6 +61,7 @@ class RayWorker:
         mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
         self._group = WorkerGroup(config, budget, tokenizer, mesh=mesh, placement=placement, **roles)
         self._sampling = ExitStack()
+        self._turns: set[asyncio.Task[Completion]] = set()
         return self._group.dtype
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -57,7 +72,15 @@ class RayWorker:
         self._engine = self._sampling.enter_context(self._group.sampling())
 
     async def generate(self, request: Request) -> Completion:
-        return await self._engine.generate(request)
+        turn = asyncio.create_task(self._engine.generate(request))
+        self._turns.add(turn)
+        turn.add_done_callback(self._turns.discard)
+        return await turn
 
-    async def stop_sampling(self) -> None:
-        self._sampling.close()
+    async def stop_sampling(self, failed: bool) -> None:
+        """After a failure on the driver, turns that nobody waits for are still running."""
+        for turn in self._turns:
+            turn.cancel()
+        await asyncio.gather(*self._turns, return_exceptions=True)
+        with suppress(WorkerFailure) if failed else nullcontext():
+            self._sampling.close()

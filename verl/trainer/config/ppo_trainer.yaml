@@ -90,7 +90,7 @@ actor_rollout_ref:
     max_model_len: null                # a further cap on an episode's tokens
     max_num_seqs: 256                  # episodes decoded together
     max_num_batched_tokens: null       # prefill tokens a pass; null: 8192 on a GPU, 1024 on a CPU
-    gpu_memory_utilization: 0.5        # the KV cache's share of free GPU memory
+    gpu_memory_utilization: 0.5        # native: the KV cache's share of free GPU memory; a server: its share of all
     kv_cache_tokens: null              # its exact size; null: that share, or 2 GB on a CPU
     log_prob_micro_batch_size: null
     log_prob_micro_batch_size_per_gpu: null

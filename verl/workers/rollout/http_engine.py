@@ -73,6 +73,10 @@ class HttpEngine(ABC):
     @abstractmethod
     def _try_to_clear_cache(self) -> bool: ...
 
+    def checksum(self) -> str | None:
+        """Of the weights that the server holds, where it gives one."""
+        return None
+
     def clear_cache(self) -> None:
         """A server refuses while it still holds a request's blocks."""
         for _ in range(_CACHE_RESET_TRIES):

@@ -14,20 +14,21 @@ import httpx
 from verl.engine import WorkerFailure
 
 _START_SECONDS = 1800
-# The pipe on standard input closes when the trainer ends, however it ends. The whole process group then goes.
-_WATCHDOG = 'exec 3<&0; (cat <&3 >/dev/null; kill -KILL 0) & exec "$@" 3<&- </dev/null'
+# The pipe on standard input closes when the trainer ends, however it ends. The server's folder then goes, and
+# its whole process group.
+_WATCHDOG = 'exec 3<&0; (cat <&3 >/dev/null; rm -rf "$0"; kill -KILL 0) & exec "$@" 3<&- </dev/null'
 
 
 class ServerProcess:
     """Listens on loopback only: the routes that update weights give full control of the server."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], own_folder: Path) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self.url, self._log = f"http://127.0.0.1:{port}", log
-        with log.open("wb") as output:
+        self.url, self._log = f"http://127.0.0.1:{port}", own_folder / "server.log"
+        with self._log.open("wb") as output:
             self._process = subprocess.Popen(
-                ["sh", "-c", _WATCHDOG, "sh", *command, "--host", "127.0.0.1", "--port", str(port)],
+                ["sh", "-c", _WATCHDOG, str(own_folder), *command, "--host", "127.0.0.1", "--port", str(port)],
                 env=os.environ | environment,
                 stdin=subprocess.PIPE,
                 stdout=output,

@@ -1,19 +1,23 @@
 """One worker's vLLM or SGLang servers: started, given each new set of weights, put to sleep and stopped."""
 
+import os
 import shutil
 import sys
 import tempfile
 import uuid
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
+from retrieval.files import UserError
 from verl.config import Budget
 from verl.config.schema import RolloutConfig
-from verl.engine import Engine, Replicas
+from verl.engine import Engine, Replicas, WorkerFailure
 from verl.utils.console import say
 from verl.utils.tokenizer import Tokenizer
 from verl.workers.models import Model
@@ -71,6 +75,7 @@ class Servers:
         self._restarts = rollout.weight_update == "restart" or (rollout.weight_update == "auto" and cannot_reload)
         self._process: ServerProcess | None = None
         self._run_name = uuid.uuid4().hex[:8]
+        self._checksums: dict[int, tuple[int, str]] = {}
         self._served: int | None = None
 
     @contextmanager
@@ -86,17 +91,16 @@ class Servers:
         if starting := launched and changed and (self._process is None or self._restarts):
             self._start()
         engines = self._connect(f"{self._run_name}-{version}")
-        for engine in engines:
+        for number, engine in enumerate(engines):
             if self._launch.sleeps and not starting:
                 engine.wake()
             if changed and not (launched and self._restarts and self._kind is VllmEngine):
                 engine.load_weights(self._launch.model)  # also on a fresh server, which so learns its version
                 engine.clear_cache()
-        try:
-            yield Replicas(engines)
-        finally:
-            if self._launch.sleeps:
-                engines[0].sleep()
+                self._confirm_change(number, engine.checksum())
+        yield Replicas(engines)
+        if self._launch.sleeps:  # not after a failure, when the run only saves and stops
+            engines[0].sleep()
 
     def close(self) -> None:
         self._stop()
@@ -110,18 +114,40 @@ class Servers:
         folder = self._launch.model
         shutil.rmtree(folder, ignore_errors=True)
         served = self._kind.served_weights(weights, self._skeleton, self._rollout.temperature)
-        save_model(self._skeleton, served, folder, self._launch.dtype)
-        self._tokenizer.save(folder)
+        try:
+            save_model(self._skeleton, served, folder, self._launch.dtype)
+            self._tokenizer.save(folder)
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"cannot write the sampler's weights in {folder} ({error}): set actor_rollout_ref.rollout.weights_dir "
+                "to a folder with room for one copy of the model for each server"
+            ) from None
+
+    def _confirm_change(self, server: int, checksum: str | None) -> None:
+        """A small update hides in the noise of the sampler's gap, but it must change the server's own checksum."""
+        if checksum is None:
+            return
+        written = _crc(sorted(self._launch.model.glob("*.safetensors")))
+        written_before, checksum_before = self._checksums.get(server, (written, checksum))
+        self._checksums[server] = written, checksum
+        if written != written_before and checksum == checksum_before:
+            raise WorkerFailure(
+                f"{self._rollout.name} accepted new weights and still has stale weights, by its own checksum: "
+                "set actor_rollout_ref.rollout.weight_update=restart"
+            )
 
     def _start(self) -> None:
         self._stop()
         arguments, environment = self._kind.command(self._launch)
         if self._placement.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = self._placement.gpus
-        log = Path(self._folder.name) / "server.log"
-        say(f"starting {self._rollout.name}; its log is {log}")
+        say(f"starting {self._rollout.name}; its log is in {self._folder.name}")
         python = str(Path(self._rollout.python).expanduser()) if self._rollout.python else sys.executable
-        self._process = ServerProcess([python, *arguments, *self._rollout.engine_args], environment, log)
+        # As if its environment were active: the engines build kernels with the ninja that is installed there.
+        environment["PATH"] = os.pathsep.join([str(Path(shutil.which(python) or python).parent), os.environ["PATH"]])
+        self._process = ServerProcess(
+            [python, *arguments, *self._rollout.engine_args], environment, Path(self._folder.name)
+        )
         self._process.wait_until_ready()
 
     def _stop(self) -> None:
@@ -133,3 +159,12 @@ class Servers:
         if self._process:
             return [self._kind(self._process.url, self._tokenizer, self._rollout, version, self._process.last_words)]
         return [self._kind(url, self._tokenizer, self._rollout, version) for url in self._rollout.urls]
+
+
+def _crc(files: Sequence[Path]) -> int:
+    value = 0
+    for file in files:
+        with file.open("rb") as stream:
+            while block := stream.read(2**24):
+                value = zlib.crc32(block, value)
+    return value

@@ -21,7 +21,7 @@ class SglangEngine(HttpEngine):
         }
         arguments = ["-m", "sglang.launch_server"]
         arguments += [str(word) for option in options.items() if option[1] is not None for word in option]
-        arguments += ["--disable-cuda-graph"] * rollout.enforce_eager
+        arguments += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"] * rollout.enforce_eager
         arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup"] * launch.sleeps
         return arguments, {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}
 

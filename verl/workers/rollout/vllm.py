@@ -44,8 +44,10 @@ class VllmEngine(HttpEngine):
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         if self._control("/collective_rpc", body, may_refuse=True).is_client_error:
             raise self._failure("does not let its weights be updated: start it with VLLM_SERVER_DEV_MODE=1")
-        if self._control("/update_weight_version", {"new_version": self._version}, may_refuse=True).is_success:
-            self._confirm_version(self._control("/weight_info").json()["weight_version"])
+
+    def checksum(self) -> str | None:
+        reply = self._control("/weight_checker", {"action": "checksum"}, may_refuse=True)
+        return reply.text if reply.is_success else None
 
     def sleep(self) -> None:
         self._control("/sleep?level=1", {})  # level 1 keeps the weights, so validation needs no second load
