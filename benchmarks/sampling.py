@@ -47,7 +47,6 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype)
 
     def lock_step(batch):
-        agent.manager.batch_search([])  # forgets earlier searches, as our loop does
         return lock_step_rollouts(model, agent.tokenizer, agent.manager, batch)
 
     samplers = {

@@ -41,7 +41,6 @@ class _Steps(TrainerCallback):
         self._pass_starts = []
 
     def rollout(self, prompts, trainer) -> dict:
-        self._manager.batch_search([])  # forgets the last step's searches, as our loop does
         if self._sampler is not None:
             self._sampler.load_state_dict(trainer.model.state_dict())
         self._episodes = self._batch.recorded

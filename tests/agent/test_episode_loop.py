@@ -188,6 +188,7 @@ def test_searching_outside_an_episode(index):
     assert [[hit.title for hit in hits] for hits in manager.batch_search(["France", "Mars"])] == [['"France"'], []]
     (call,) = asyncio.run(manager.execute_predictions([Call("search", "France")]))
     assert call.executed and "Paris" in call.shown
+    assert manager.batch_search(["France"]) == [list(call.passages)]  # in another event loop
 
 
 class StubClient(SearchClient):

@@ -18,9 +18,11 @@ class SearchTool(BaseTool):
         super().__init__(config, tool_schema)
         self._client = client
         self._searches: dict[str, asyncio.Task[list[list[Hit]]]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def search(self, queries: Sequence[str]) -> list[list[Hit]]:
         """Until `aclose`, each query is sent once. A group's rollouts often repeat one, and then share its passages."""
+        self._forget_other_loops()
         for query in queries:
             if query not in self._searches:
                 self._searches[query] = asyncio.create_task(self._client.search([query], self.config["topk"]))
@@ -28,6 +30,7 @@ class SearchTool(BaseTool):
         return [hits for (hits,) in replies]
 
     async def aclose(self) -> None:
+        self._forget_other_loops()
         searches, self._searches = self._searches, {}
         for search in searches.values():
             search.cancel()
@@ -39,3 +42,7 @@ class SearchTool(BaseTool):
     ) -> tuple[ToolResponse, float, dict[str, float]]:
         results = await self.search(parameters["query_list"])
         return ToolResponse(passages=tuple(hit for hits in results for hit in hits)), 0.0, {}
+
+    def _forget_other_loops(self) -> None:
+        if self._loop is not asyncio.get_running_loop():
+            self._loop, self._searches = asyncio.get_running_loop(), {}
