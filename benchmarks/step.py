@@ -119,8 +119,7 @@ def summarise(steps: list[dict], rate: float) -> dict:
 
 
 def print_tables(results: dict) -> None:
-    for name in ("kl", "no_kl"):
-        result = results[name]
+    for name, result in results.items():
         print(f"\n{name}: live {result['speedup']:.2f}x, replayed {result['replayed_speedup']:.2f}x")
         print(f"matmul {result['matmul_gflops']:.0f} GFLOP/s; replayed gradient norms {result['replayed_grad_norms']}")
         print(f"{'':14}   step (min-max)  sampling reference training  of matmul  peak GB  tokens, distinct, groups")
@@ -166,6 +165,7 @@ def main() -> None:
     parser.add_argument("--trl-micro-batch", type=int, nargs="+", default=[1, 2, 5], help="the fastest is taken")
     parser.add_argument("--trl-stock-allocator", action="store_true", help="leave glibc's malloc as it is for TRL")
     parser.add_argument("--cold", action="store_true", help="leave out the untimed first step")
+    parser.add_argument("--losses", nargs="+", choices=["kl", "no_kl"], default=["kl", "no_kl"])
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     setup = replace(prepared_setup(arguments), tune_trl_allocator=not arguments.trl_stock_allocator)
@@ -185,18 +185,18 @@ def main() -> None:
     micro_batch = min(sizes, key=trl_seconds) if len(sizes) > 1 else sizes[0]
     results = {
         name: compare(setup, name == "kl", None if arguments.cold else first, batches, micro_batch)
-        for name in ("kl", "no_kl")
+        for name in arguments.losses
     }
-    results["settings"] = {
+    settings = {
         "questions": setup.questions,
         "dtype": setup.dtype,
         "threads": torch.get_num_threads(),
         "trl_micro_batch": micro_batch,
     }
     if arguments.json:
-        print(json.dumps(results))
+        print(json.dumps(results | {"settings": settings}))
     else:
-        print(results["settings"])
+        print(settings)
         print_tables(results)
 
 
