@@ -1,6 +1,8 @@
 """The type and range of every setting. Defaults and meanings are in `verl/trainer/config/ppo_trainer.yaml`."""
 
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -209,6 +211,10 @@ class RolloutConfig(LogProbConfig):
     @property
     def uses_servers(self) -> bool:
         return self.name != "native"
+
+    @property
+    def interpreter(self) -> str:
+        return str(Path(self.python).expanduser()) if self.python else sys.executable
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -66,7 +65,7 @@ def describe_engine(rollout: RolloutConfig) -> str:
             raise UserError(f"no {rollout.name} server answers at {redact_url(url)}: check {_ROLLOUT}.urls") from None
     if rollout.urls:
         return f"{rollout.name}, attached to {len(rollout.urls)} servers"
-    python = str(Path(rollout.python).expanduser()) if rollout.python else sys.executable
+    python = rollout.interpreter
     try:
         found = subprocess.run([python, "-c", _PRINT_VERSION, rollout.name], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):

@@ -34,6 +34,11 @@ class Launch:
     sleeps: bool
 
 
+def module_command(module: str, options: dict[str, Any]) -> list[str]:
+    """An option whose value is None is left to the engine."""
+    return ["-m", module, *(str(word) for option in options.items() if option[1] is not None for word in option)]
+
+
 class HttpEngine(ABC):
     """One server. It lasts for one batch, and is made again for the next."""
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 import zlib
@@ -142,7 +141,7 @@ class Servers:
         if self._placement.gpus:
             environment["CUDA_VISIBLE_DEVICES"] = self._placement.gpus
         say(f"starting {self._rollout.name}; its log is in {self._folder.name}")
-        python = str(Path(self._rollout.python).expanduser()) if self._rollout.python else sys.executable
+        python = self._rollout.interpreter
         # As if its environment were active: the engines build kernels with the ninja that is installed there.
         environment["PATH"] = os.pathsep.join([str(Path(shutil.which(python) or python).parent), os.environ["PATH"]])
         self._process = ServerProcess(

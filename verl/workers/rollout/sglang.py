@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from verl.engine import Request
-from verl.workers.rollout.http_engine import HttpEngine, Launch
+from verl.workers.rollout.http_engine import HttpEngine, Launch, module_command
 
 
 class SglangEngine(HttpEngine):
@@ -19,8 +19,7 @@ class SglangEngine(HttpEngine):
             "--tp-size": rollout.tensor_model_parallel_size,
             "--mem-fraction-static": rollout.gpu_memory_utilization,
         }
-        arguments = ["-m", "sglang.launch_server"]
-        arguments += [str(word) for option in options.items() if option[1] is not None for word in option]
+        arguments = module_command("sglang.launch_server", options)
         arguments += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"] * rollout.enforce_eager
         arguments += ["--enable-memory-saver", "--enable-weights-cpu-backup"] * launch.sleeps
         return arguments, {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0"}

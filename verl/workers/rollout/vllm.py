@@ -4,7 +4,7 @@ from pathlib import Path
 
 from verl.engine import Request
 from verl.workers.models import Model
-from verl.workers.rollout.http_engine import HttpEngine, Launch
+from verl.workers.rollout.http_engine import HttpEngine, Launch, module_command
 from verl.workers.weights import Weights
 
 
@@ -23,8 +23,7 @@ class VllmEngine(HttpEngine):
             "--tensor-parallel-size": rollout.tensor_model_parallel_size,
             "--gpu-memory-utilization": rollout.gpu_memory_utilization,
         }
-        arguments = ["-m", "vllm.entrypoints.openai.api_server"]
-        arguments += [str(word) for option in options.items() if option[1] is not None for word in option]
+        arguments = module_command("vllm.entrypoints.openai.api_server", options)
         arguments += ["--enforce-eager"] * rollout.enforce_eager + ["--enable-sleep-mode"] * launch.sleeps
         return arguments, {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
