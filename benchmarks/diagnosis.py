@@ -1,12 +1,16 @@
-"""How well the diagnosis does without gold passages, on real failures, and with the gold passages taken away.
+"""How often the diagnosis without gold passages agrees with the one that uses them, on a real model's failures.
 
-python benchmarks/diagnosis.py EVALUATION... --index INDEX --corpus path/to/wikiqa/corpus.jsonl.gz
+python benchmarks/diagnosis.py --data path/to/wikiqa --model runs/study/warm --out runs/diagnosis
+
+So that every cause occurs, the model gets three passages in the room for about one, and the corpus loses the gold
+passages of every fifth question. Tune on `--split train` only.
 """
 
 import argparse
 import json
-import tempfile
+import sys
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import fmean
 
@@ -15,46 +19,62 @@ from retrieval.corpus import read_corpus
 from retrieval.files import write_jsonl
 from retrieval.index import build_index
 from search_r1.analysis.diagnosis import diagnose
-from verl.utils.saved_episodes import read_episode_file, validation_file
+from search_r1.cli import commands
+from verl.utils.dataset import load_questions, sample_questions
+from verl.utils.saved_episodes import EPISODES, read_episode_file
 
-BY_PASSAGES = ("poor_query", "reasoning", "missing", "cut_off")  # the other causes never look at the gold passages
+BY_PASSAGES = ("poor_query", "reasoning", "missing", "cut_off")  # the other causes never look at a passage
 
 
-def causes(episodes, among, index, use_gold):
-    diagnose(among, connect(index=index), use_gold)
-    return [each.diagnoses[0].cause for each in episodes]
+def play(data: Path, split: str, limit: int | None, model: str, out: Path):
+    """The episodes, and the ids of the passages that the corpus has lost."""
+    questions = sample_questions(load_questions(sorted(data.glob(f"*_{split}.jsonl"))), limit, seed=0)
+    removed = {name for each in questions[::5] for name in each.gold_passage_ids}
+    if not (out / "scores" / EPISODES).exists():
+        corpus = (row for row in read_corpus(data / "corpus.jsonl.gz") if row["id"] not in removed)
+        write_jsonl(out / "corpus.jsonl", corpus)
+        build_index(out / "corpus.jsonl", out / "index")
+        rows = (
+            {"id": each.id, "question": each.text, "golden_answers": each.golden_answers, "metadata": each.metadata}
+            | {"data_source": each.data_source}
+            for each in questions
+        )
+        write_jsonl(out / "questions.jsonl", rows)
+        settings = ["retriever.topk=3", "data.max_obs_length=220"]
+        commands.evaluate(model, out / "questions.jsonl", out / "scores", out / "index", settings=settings)
+    return read_episode_file(out / "scores" / EPISODES), removed
+
+
+def causes(episodes, index: Path, use_gold: bool):
+    diagnose(episodes, connect(index=index), use_gold)
+    return [each.diagnoses[0] and each.diagnoses[0].cause for each in episodes]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("evaluations", type=Path, nargs="+")
-    parser.add_argument("--index", type=Path, required=True)
-    parser.add_argument("--corpus", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--out", type=Path, required=True, help="the episodes are kept here, and played only once")
+    parser.add_argument("--split", choices=["train", "val"], default="val")
+    parser.add_argument("--limit", type=int)
     arguments = parser.parse_args()
-    episodes = [each for path in arguments.evaluations for each in read_episode_file(validation_file(path))]
-    wrong = [each for each in episodes if not each.reward and each.question.gold_passage_ids]
-    with_gold, without = (causes(wrong, episodes, arguments.index, use_gold) for use_gold in (True, False))
-    verdicts = {
-        cause: Counter(b for a, b in zip(with_gold, without, strict=True) if a == cause)
-        for cause in sorted(set(with_gold))
+    with redirect_stdout(sys.stderr):
+        episodes, removed = play(arguments.data, arguments.split, arguments.limit, arguments.model, arguments.out)
+    with_gold, without = (causes(episodes, arguments.out / "index", use_gold) for use_gold in (True, False))
+    rows = [row for row in zip(episodes, with_gold, without, strict=True) if row[1] in BY_PASSAGES]
+    found = {cause: Counter(blind for _, informed, blind in rows if informed == cause) for cause in BY_PASSAGES}
+    agreement = {cause: round(counts[cause] / counts.total(), 3) for cause, counts in found.items()}
+    bereft = [row for row in rows if removed.issuperset(row[0].question.gold_passage_ids)]
+    figures = {
+        "failures": Counter(filter(None, with_gold)),
+        "without_gold": found,
+        "agreement": agreement | {"mean": round(fmean(agreement.values()), 3)},
+        "with_their_gold_passages_removed": {
+            "with_gold": Counter(row[1] for row in bereft),
+            "without": Counter(row[2] for row in bereft),
+        },
     }
-
-    # These episodes never saw the answer, so they are also what the policy could have done on a corpus without it.
-    poor = [each for each, cause in zip(wrong, with_gold, strict=True) if cause == "poor_query"]
-    removed = {name for each in poor for name in each.question.gold_passage_ids}
-    with tempfile.TemporaryDirectory() as scratch:
-        write_jsonl(Path(scratch, "corpus"), (row for row in read_corpus(arguments.corpus) if row["id"] not in removed))
-        build_index(Path(scratch, "corpus"), Path(scratch, "index"))
-        moved = {
-            use_gold: Counter(causes(poor, episodes, Path(scratch, "index"), use_gold)) for use_gold in (True, False)
-        }
-
-    agreement = {
-        cause: round(found[cause] / found.total(), 3) for cause, found in verdicts.items() if found.total() >= 15
-    }
-    figures = {"without_gold_by_cause": verdicts, "agreement": agreement, "mean": fmean(agreement.values())}
-    figures["mean_of_passage_causes"] = fmean(agreement[cause] for cause in BY_PASSAGES if cause in agreement)
-    print(json.dumps(figures | {"after_removal": {"with_gold": moved[True], "without": moved[False]}}, indent=1))
+    print(json.dumps(figures, indent=1))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from retrieval.files import read_records, write_jsonl
 from retrieval.index import build_index
-from search_r1.cli.main import DEFAULT_MODEL
+from search_r1.cli.arguments import DEFAULT_MODEL
 
 
 def start(*arguments, **options):

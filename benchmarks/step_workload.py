@@ -10,7 +10,7 @@ from data_preprocess.demonstrations import play_script
 from retrieval.files import atomic_directory
 from retrieval.index import build_index
 from search_r1.cli import commands
-from search_r1.cli.main import DEFAULT_MODEL
+from search_r1.cli.arguments import DEFAULT_MODEL
 from search_r1.llm_agent.builder import Agent, build_agent
 from verl.config import load_config
 from verl.trajectory import Author, Question, Trajectory

@@ -61,11 +61,8 @@ def play_script(agent: Agent, questions: Sequence[Question], script: Script) -> 
         return agent.tokenizer.encode(script(episodes[request.episode])) + agent.manager.dialect.end_of_turn
 
     owner = _ScriptOwner(ScriptedEngine(next_turn, agent.tokenizer))
-    return (
-        LLMGenerationManager(agent.tokenizer, owner, agent.manager.config, agent.toolbox, agent.interactions)
-        .run_llm_loop(prompts)
-        .trajectories
-    )
+    manager = LLMGenerationManager(agent.tokenizer, owner, agent.manager.config, agent.toolbox, agent.interactions)
+    return manager.run_llm_loop(prompts).trajectories
 
 
 @dataclass(frozen=True)

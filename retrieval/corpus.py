@@ -69,14 +69,11 @@ def _holds_passages(file: Path) -> bool:
 def _files(folder: Path) -> list[Path]:
     files = []
     for parent, folders, names in os.walk(folder):
-        # An index may lie among the files that it covers.
-        is_index = "index.json" in names and "passages" in folders
-        folders[:] = (
-            []
-            if is_index
-            else [name for name in folders if name[0] != "." and not name.endswith((".partial", ".passages"))]
-        )
-        files += [] if is_index else [Path(parent, name) for name in names if not name.startswith(".")]
+        if "index.json" in names and "passages" in folders:  # an index may lie among the files that it covers
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name[0] != "." and not name.endswith((".partial", ".passages"))]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(file for file in files if file.suffix.lower() in _DOCUMENTS + _TABLES and file.is_file())
 
 

@@ -85,15 +85,8 @@ def open_index(path: Path, encoder: str | None = None, faiss_gpu: bool = False) 
             rankers.append(lucene.LuceneRanker(path / "lucene"))
         if "dense" in METHODS[method]:
             recorded = EncoderSettings(**settings["encoder"])
-            rankers.append(
-                _open_dense(
-                    path,
-                    store,
-                    replace(recorded, model=encoder or recorded.model),
-                    manifest["encoder_identity"],
-                    faiss_gpu,
-                )
-            )
+            located = replace(recorded, model=encoder or recorded.model)
+            rankers.append(_open_dense(path, store, located, manifest["encoder_identity"], faiss_gpu))
         return RankedStore(store, rankers[0] if len(rankers) == 1 else RankFusion(rankers), manifest["fingerprint"])
     except (OSError, ValueError, KeyError, TypeError, EOFError) as error:
         raise UserError(f"The index {path} is damaged or unreadable ({error}). {remedy}") from error

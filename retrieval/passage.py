@@ -15,9 +15,14 @@ class Hit:
     extra: Mapping[str, Any] = field(default_factory=dict, hash=False)  # the corpus row's other fields
 
     @property
-    def title(self) -> str:
-        """The first line, with its quotes."""
+    def title_line(self) -> str:
+        """With its quotes, as the policy is shown it."""
         return self.contents.partition("\n")[0]
+
+    @property
+    def title(self) -> str:
+        line = self.title_line
+        return line[1:-1] if len(line) > 1 and line[0] == line[-1] == '"' else line
 
     @property
     def text(self) -> str:
@@ -46,4 +51,4 @@ def join_contents(title: object, text: str) -> str:
 
 def passage_lines(passages: Sequence[Hit]) -> list[str]:
     """As Search-R1 shows them to the policy."""
-    return [f"Doc {number}(Title: {hit.title}) {hit.text}" for number, hit in enumerate(passages, start=1)]
+    return [f"Doc {number}(Title: {hit.title_line}) {hit.text}" for number, hit in enumerate(passages, start=1)]

@@ -46,5 +46,4 @@ class Reranked:
 
 
 def _plain(hit: Hit) -> str:
-    title = hit.title.strip('"')
-    return f"{title}. {hit.text}" if title and hit.text else title or hit.text
+    return ". ".join(filter(None, (hit.title, hit.text)))

@@ -15,7 +15,7 @@ from typing import Any
 
 import httpx
 
-from retrieval.files import UserError, short_digest
+from retrieval.files import NewerFormat, UserError, short_digest
 from retrieval.passage import Hit, join_contents
 from retrieval.retriever import RetrieverOutage
 from retrieval.urls import is_this_machine, parse_url
@@ -157,7 +157,7 @@ def _open_cache(file: Path) -> sqlite3.Connection:
         file.parent.mkdir(parents=True, exist_ok=True)
         cache = sqlite3.connect(file, timeout=30, isolation_level=None, check_same_thread=False)
         if cache.execute("PRAGMA user_version").fetchone()[0] > _CACHE_VERSION:
-            raise UserError(f"{file} was written by a newer release. Upgrade search-r1.")
+            raise NewerFormat(file)
         cache.execute(
             "CREATE TABLE IF NOT EXISTS pages (source, query, page, reply, PRIMARY KEY (source, query, page))"
         )

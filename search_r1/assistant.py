@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from retrieval.files import UserError
 from retrieval.passage import Hit
@@ -15,7 +15,10 @@ from verl.utils.console import say
 from verl.utils.inference import inference_config, reach_inputs
 from verl.utils.reward_score.qa_em import holds_answer
 
-Listener = Callable[[str, Any], None]  # gets ("text", str) as the model writes, and ("reply", Turn) once it is answered
+if TYPE_CHECKING:
+    from verl.utils.tokenizer import Tokenizer
+
+Listener = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -28,16 +31,19 @@ class Reply:
     stop_reason: str
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
-            "sources": [{"id": hit.id, "title": hit.title.strip('"'), "text": hit.text} for hit in self.sources]
-        }
+        return vars(self) | {"sources": [{"id": hit.id, "title": hit.title, "text": hit.text} for hit in self.sources]}
 
 
 class Assistant:
     """A model with its retriever. The prompt, budgets and retriever default to those that it was trained with."""
 
     def __init__(
-        self, model: str | Path, index: str | Path | None = None, url: str | None = None, settings: Sequence[str] = ()
+        self,
+        model: str | Path,
+        *,
+        index: str | Path | None = None,
+        url: str | None = None,
+        settings: Sequence[str] = (),
     ) -> None:
         self._config = inference_config(str(model), index and Path(index), url, settings, {}, say)
         inputs = reach_inputs(self._config, self._config.mode, validate=False)
@@ -47,14 +53,25 @@ class Assistant:
         self._open = ExitStack()
         self._agent = self._open.enter_context(running_agent(inputs))
 
-    def ask(self, question: str, history: Sequence[Reply] = (), listener: Listener | None = None) -> Reply:
-        """`history` holds a conversation's earlier replies. The oldest are forgotten when they no longer fit."""
+    def ask(
+        self,
+        question: str,
+        history: Sequence[Reply] = (),
+        *,
+        on_text: Listener | None = None,
+        on_result: Listener | None = None,
+    ) -> Reply:
+        """`history` holds a conversation's earlier replies. The oldest are forgotten when they no longer fit.
+
+        `on_text` gets the model's text as it is written, and `on_result` each passage's title or other reply to it.
+        """
+        stream = _Stream(self._agent.tokenizer, on_text, on_result)
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            return self._ask(question, history, listener)
+            return self._ask(question, history, stream)
         with ThreadPoolExecutor(1) as pool:  # a notebook has an event loop of its own
-            return pool.submit(self._ask, question, history, listener).result()
+            return pool.submit(self._ask, question, history, stream).result()
 
     def close(self) -> None:
         self._open.close()
@@ -65,17 +82,15 @@ class Assistant:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ask(self, text: str, history: Sequence[Reply], listener: Listener | None) -> Reply:
+    def _ask(self, text: str, history: Sequence[Reply], stream: "_Stream") -> Reply:
         from search_r1.analysis.evaluation import validation_sampling
 
         manager = self._agent.manager
         prompts = manager.make_prompts(
             [self._fitting(text, history)], validation_sampling(self._config), self._config.trainer.seed
         )
-        if listener:
-            stream = _Stream(self._agent.tokenizer.decode, self._agent.tokenizer.end_ids, listener)
-            settings = prompts.meta_info["turn_settings"]
-            prompts.meta_info["turn_settings"] = replace(settings, on_token=stream.add, on_reply=stream.end_turn)
+        settings = prompts.meta_info["turn_settings"]
+        prompts.meta_info["turn_settings"] = replace(settings, on_token=stream.add, on_reply=stream.end_turn)
         (episode,) = manager.run_llm_loop(prompts).trajectories
         return _reply(episode)
 
@@ -98,20 +113,24 @@ class Assistant:
 
 
 class _Stream:
-    def __init__(self, decode: Callable[[Sequence[int]], str], end_ids: frozenset[int], listener: Listener) -> None:
-        self._decode, self._end_ids, self._listener = decode, end_ids, listener
+    def __init__(self, tokenizer: "Tokenizer", on_text: Listener | None, on_result: Listener | None) -> None:
+        self._tokenizer, self._on_text, self._on_result = tokenizer, on_text, on_result
         self._ids, self._sent = list[int](), 0
 
     def add(self, token: int) -> None:
-        self._ids += [] if token in self._end_ids else [token]
-        text = self._decode(self._ids).rstrip("\ufffd")  # a character may span tokens
-        if len(text) > self._sent:
-            self._listener("text", text[self._sent :])
-            self._sent = len(text)
+        if self._on_text and token not in self._tokenizer.end_ids:
+            self._ids.append(token)
+            text = self._tokenizer.decode(self._ids).rstrip("\ufffd")  # a character may span tokens
+            if len(text) > self._sent:
+                self._on_text(text[self._sent :])
+                self._sent = len(text)
 
     def end_turn(self, turn: Turn) -> None:
         self._ids, self._sent = [], 0
-        self._listener("reply", turn)
+        if self._on_result:
+            results = [each for call in turn.calls for each in [hit.title for hit in call.passages] or [call.shown]]
+            for result in [*results, *filter(None, [turn.notice, turn.user])]:
+                self._on_result(result.strip())
 
 
 def _reply(episode: Trajectory) -> Reply:

@@ -9,13 +9,14 @@ from retrieval.files.atomic import (
     resumable_directory,
 )
 from retrieval.files.digest import file_digest, short_digest
-from retrieval.files.errors import UserError, exit_on_user_error, require_package
+from retrieval.files.errors import NewerFormat, UserError, exit_on_user_error, require_package
 from retrieval.files.json_files import encode_json, read_versioned_json, write_json, write_jsonl
 from retrieval.files.lock import locked_folder
 from retrieval.files.records import Record, read_records
 from retrieval.files.table_rows import column_name
 
 __all__ = [
+    "NewerFormat",
     "Record",
     "UserError",
     "atomic_directory",

@@ -13,6 +13,13 @@ class UserError(Exception):
     exit_status = 2
 
 
+class NewerFormat(UserError):
+    """A stored file that only a later release can read. It is not damaged, so nothing may replace it."""
+
+    def __init__(self, what: object) -> None:
+        super().__init__(f"{what} was written by a newer release. Upgrade search-r1.")
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
     """Turn a UserError into one line and its exit status, and Ctrl-C into a quiet 130."""

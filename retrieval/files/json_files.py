@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from retrieval.files.atomic import atomic_file
-from retrieval.files.errors import UserError
+from retrieval.files.errors import NewerFormat, UserError
 
 
 def encode_json(value: Any, indent: int | None = None) -> bytes:
@@ -36,8 +36,5 @@ def read_versioned_json(path: Path, supported_version: int) -> dict[str, Any]:
     if not isinstance(value, dict) or type(value.get("format_version")) is not int:
         raise UserError(f"{path} has no format_version, so Search-R1 did not write it. Check the path.")
     if value["format_version"] > supported_version:
-        raise UserError(
-            f"{path} has format version {value['format_version']}, and this release reads up to {supported_version}. "
-            "Upgrade search-r1."
-        )
+        raise NewerFormat(path)
     return value

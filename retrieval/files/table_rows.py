@@ -42,9 +42,8 @@ def named_rows(rows: Iterator[tuple[list[Any], str]], remedy_for_extra_cells: st
 
 def _is_header_again(cells: Sequence[Any], header: Sequence[str]) -> bool:
     """Files that were joined repeat it."""
-    return all(column_name(str(cell)) == column_name(name) for cell, name in zip(cells, header, strict=False)) and len(
-        cells
-    ) >= len(header)
+    pairs = zip(cells, header, strict=False)
+    return len(cells) >= len(header) and all(column_name(str(cell)) == column_name(name) for cell, name in pairs)
 
 
 def column_name(spelling: str) -> str:

@@ -56,7 +56,7 @@ class _Corpus:
         self._client, self._known_ids = client, client.known_ids(ids) if client and ids else None
         self._has_ids = bool(self._known_ids) or any(hit.id in ids for hit in seen)
         titles = {title for each in with_gold for title in _gold_titles(each.question)}
-        self._has_titles = any(hit.title.strip('"') in titles for hit in seen)
+        self._has_titles = any(hit.title in titles for hit in seen)
 
     async def cause_of(self, episode: Trajectory) -> Diagnosis:
         searches = _searches(episode)
@@ -87,7 +87,7 @@ class _Corpus:
         wanted, answers = set(ids or _gold_titles(question)), testable_answers(question)
 
         def name(hit: Hit) -> str:
-            return hit.id if ids else hit.title.strip('"')
+            return hit.id if ids else hit.title
 
         gold = [hit for call in searches for hit in call.passages if name(hit) in wanted]
         if held := _holding(gold, answers):
@@ -143,4 +143,4 @@ def _was_not_found(passage: str, searches: Sequence[Call]) -> Diagnosis:
 
 
 def _named(hit: Hit) -> str:
-    return f"passage {hit.id} {hit.title[:100]}".strip()
+    return f"passage {hit.id} {hit.title_line[:100]}".strip()

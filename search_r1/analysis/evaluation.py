@@ -12,7 +12,6 @@ from retrieval.files import (
     UserError,
     encode_json,
     locked_folder,
-    read_versioned_json,
     short_digest,
     write_json,
     write_jsonl,
@@ -33,9 +32,9 @@ from verl.utils.console import OverflowWarner, progress_bar, say
 from verl.utils.hub import locate_model
 from verl.utils.preflight import RunInputs
 from verl.utils.reward_manager import score_exact_match
+from verl.utils.saved_episodes import EPISODES, SUMMARY, SUMMARY_VERSION, read_summary
 
-FORMAT_VERSION = 1
-SUMMARY, EPISODES, _UNFINISHED = "summary.json", "trajectories.jsonl", "unfinished.jsonl"
+_UNFINISHED = "unfinished.jsonl"
 
 
 def evaluate(inputs: RunInputs, mode: Mode, out: Path, served: Served | None = None) -> dict[str, Any]:
@@ -76,7 +75,7 @@ def save_evaluation(out: Path, trajectories: Sequence[Trajectory], settings: dic
         name: summarize(each) | {"causes": cause_shares(each)} for name, each in by_source(trajectories).items()
     }
     summary = {
-        "format_version": FORMAT_VERSION,
+        "format_version": SUMMARY_VERSION,
         **summarize(trajectories),
         "mean_em_of_sources": fmean(each["em"] for each in sources.values()),
         "causes": cause_shares(trajectories),
@@ -118,7 +117,7 @@ def validation_sampling(config: Config) -> Sampling:
 
 
 def _refuse_another(out: Path, model: str, mode: Mode, data: Sequence[str]) -> None:
-    before = read_versioned_json(out / SUMMARY, FORMAT_VERSION)["settings"] if (out / SUMMARY).exists() else {}
+    before = read_summary(out)["settings"] if (out / SUMMARY).exists() else {}
     for key, value in {"model": model, "mode": mode, "data": list(data)}.items():
         if before.get(key, value) != value:
             raise UserError(
@@ -137,7 +136,7 @@ class _Journal:
     """Finished episodes, appended as they come, under a line that says which evaluation they belong to."""
 
     def __init__(self, file: Path, identity: str, config: Config) -> None:
-        self._file, header = file, {"format_version": FORMAT_VERSION, "evaluation": identity}
+        self._file, header = file, {"format_version": SUMMARY_VERSION, "evaluation": identity}
         first, *lines = (file.read_bytes() if file.exists() else b"").split(b"\n")
         if lines[1:] and first != encode_json(header):
             raise UserError(f"{file} is from an evaluation with other settings: choose another --out, or delete it")

@@ -77,7 +77,7 @@ class Topic:
 
 
 def _subject(hit: Hit) -> str:
-    return hit.title.strip('"').partition(" (")[0]
+    return hit.title.partition(" (")[0]
 
 
 def _words(text: str) -> list[str]:

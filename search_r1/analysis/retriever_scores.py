@@ -21,7 +21,7 @@ _ID_COLUMNS, _TEXT_COLUMNS = ("_id", "id", "qid", "query_id"), ("text", "query",
 
 def answer_scores(client: SearchClient, questions: Sequence[Question], depths: Sequence[int]) -> dict[str, float]:
     """How often a search for the question shows a gold answer, and the share of gold passages that it finds."""
-    found, scores = _timed_search(client, [question.text for question in questions], max(depths))
+    found, scores = _timed_search(client, [question.as_query for question in questions], max(depths))
     pairs = list(zip(questions, found, strict=True))
     for k in depths:
         scores[f"answer_recall@{k}"] = fmean(

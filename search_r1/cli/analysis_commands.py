@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from retrieval.client import connect
-from retrieval.files import UserError, read_versioned_json
+from retrieval.files import UserError
 from search_r1.analysis import diagnosis, scores
 from search_r1.analysis.causes import CAUSES, cause_shares
 from search_r1.analysis.report.page import write_report
@@ -14,7 +14,7 @@ from verl.config import load_config
 from verl.trajectory import Diagnosis, Trajectory
 from verl.utils.agent_settings import read_agent_settings
 from verl.utils.console import say
-from verl.utils.saved_episodes import read_episode_file, validation_file
+from verl.utils.saved_episodes import SUMMARY, read_episode_file, read_summary, validation_file
 
 
 def compare(first: Path, second: Path, examples: int, as_json: bool) -> None:
@@ -115,11 +115,9 @@ def _export(episodes: Sequence[Trajectory], out: Path, source: Path) -> None:
     if not questions or out.suffix != ".parquet":
         raise UserError(f"{out} is not written: it needs a name that ends in .parquet, and a --cause that has episodes")
     # The rows store the prompt that these episodes were played with.
-    summary = source.with_name("summary.json")
+    is_evaluation = source.with_name(SUMMARY).exists()
     settings = (
-        read_versioned_json(summary, 1)["settings"]
-        if summary.exists()
-        else read_agent_settings(source.resolve().parents[1])
+        read_summary(source.parent)["settings"] if is_evaluation else read_agent_settings(source.resolve().parents[1])
     )
     config = load_config(
         defaults={key: settings[key] for key in settings if key.startswith("agent.") or key.endswith(".format")}

@@ -5,8 +5,8 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from retrieval.files import UserError
 from search_r1.assistant import Assistant, Reply
@@ -29,8 +29,12 @@ def ask(
             if text == "/new":
                 history.clear()
                 continue
-            history.append(assistant.ask(text, history, None if as_json else _show))
-            _print(json.dumps(history[-1].to_json()) if as_json else _closing(history[-1]))
+            if as_json:
+                history.append(assistant.ask(text, history))
+                _print(json.dumps(history[-1].to_json()))
+            else:
+                history.append(assistant.ask(text, history, on_text=partial(_print, end=""), on_result=_print_result))
+                _print(_closing(history[-1]))
 
 
 def _typed_questions() -> Iterator[str]:
@@ -44,19 +48,14 @@ def _typed_questions() -> Iterator[str]:
             yield line.strip()
 
 
-def _show(kind: str, value: Any) -> None:
-    if kind == "text":
-        return _print(value, end="")
-    found = [
-        hit.title if call.passages else call.shown.strip() for call in value.calls for hit in call.passages or [None]
-    ]
-    _print("".join(f"\n  -> {line[:200]}" for line in [*found, *filter(None, [value.notice, value.user])]))
+def _print_result(result: str) -> None:
+    _print(f"\n  -> {result[:200]}")
 
 
 def _closing(reply: Reply) -> str:
     lines = [f"\n\nAnswer: {reply.answer}" if reply.answer else f"\n\nNo answer ({reply.stop_reason})."]
     for number, hit in enumerate(reply.sources, start=1):
-        lines.append(textwrap.fill(f"[{number}] {hit.title} {hit.text}", 100, subsequent_indent="    "))
+        lines.append(textwrap.fill(f"[{number}] {hit.title_line} {hit.text}", 100, subsequent_indent="    "))
     return "\n".join(lines)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from retrieval.files import UserError, require_writable_folder
 from retrieval.files.text import read_text
-from verl.config import load_config
+from verl.config import MODEL_KEY, load_config
 from verl.config.values import Mode
 from verl.trainer import main_ppo
 from verl.utils.agent_settings import read_agent_settings
 from verl.utils.console import say
-from verl.utils.inference import MODEL_KEY, RL_KEYS, inference_config, reach_inputs, retriever_keys
+from verl.utils.inference import RL_KEYS, inference_config, reach_inputs, retriever_keys
 from verl.utils.preflight import check_inputs, require_bare_questions
 
 _NOT_IN_WARM_START = (RL_KEYS + r"|.*\.optim\.lr|.*\.val_", "the warm start has its own keys, under warm_start")

@@ -52,15 +52,12 @@ def _print_estimates(config: Config, budget: Budget) -> int:
     model = load_model_config(policy.path)
     critic = load_model_config(config.critic.model.path) if config.uses_critic else None
     device = "cuda" if uses_gpus(trainer) else "cpu"
-    dtype = (
-        torch.bfloat16
-        if (device, policy.dtype) == ("cuda", "auto")
-        else choose_dtype(policy.dtype, torch.device(device))
+    # The GPU may be another machine's, and is taken to have bfloat16.
+    dtype = choose_dtype(
+        "bfloat16" if (device, policy.dtype) == ("cuda", "auto") else policy.dtype, torch.device("cpu")
     )
-    memory, size = (
-        estimate_memory(config, budget, model, critic, device, dtype),
-        checkpoint_bytes(config, model, critic),
-    )
+    memory = estimate_memory(config, budget, model, critic, device, dtype)
+    size = checkpoint_bytes(config, model, critic)
     if config.uses_seper:
         seper, added = config.reward_model.seper_config, seper_bytes(config, device, dtype)
         judge = "no entailment model" if seper.belief == "likelihood" else f"entailment by {seper.entailment_model}"

@@ -16,14 +16,15 @@ from search_r1.analysis.report.page import write_report
 from search_r1.cli import commands
 from search_r1.cli.prepare import prepare
 from search_r1.cli.quickstart_summary import print_summary
-from verl.config import Config, load_config, resolve_budget
+from verl.config import MODEL_KEY, Config, load_config, resolve_budget
 from verl.config.loader import flat_settings
+from verl.config.values import Mode
 from verl.trainer import main_ppo
 from verl.utils.console import say
 from verl.utils.dataset import QuestionReader
 from verl.utils.hub import locate_model
-from verl.utils.inference import MODEL_KEY
 from verl.utils.question_sources import question_files
+from verl.utils.saved_episodes import SUMMARY
 
 FORMAT_VERSION = 1
 
@@ -61,11 +62,8 @@ def quickstart(
     if given:
         next(read_corpus(given[0]))
         for name, split in zip(given[1:], ("train", "test"), strict=True):
-            gather(
-                question_files(name, split),
-                QuestionReader(config.data.prompt_key, skips_incomplete_rows=True),
-                report=_quiet,
-            )
+            reader = QuestionReader(config.data.prompt_key, skips_incomplete_rows=True)
+            gather(question_files(name, split), reader, report=_quiet)
     record = _check_folder(out, config, given)
 
     from search_r1.cli.time_estimate import estimate_minutes
@@ -86,20 +84,21 @@ def _run_stages(out: Path, files: ExampleFiles, model: str, settings: Sequence[s
     prepare([str(files.train)], train, "train", settings, _quiet)
     prepare([str(files.val)], val, "test", settings, _quiet)
     settings = [*settings, "data.prompt_key=prompt"]  # where prepare has put it
+
+    def evaluate(name: str, model: Path, mode: Mode) -> None:
+        if not (out / "eval" / name / SUMMARY).exists():
+            commands.evaluate(str(model), val, out / "eval" / name, index, mode=mode, settings=settings, report=_quiet)
+
     if not warm.exists():
         commands.warm_start(model, train, warm, index, settings=settings, report=_quiet)
-    if not (out / "eval" / "warm_start" / "summary.json").exists():
-        commands.evaluate(str(warm), val, out / "eval" / "warm_start", index, settings=settings, report=_quiet)
+    evaluate("warm_start", warm, "search")
     if not final.exists():
         paths = {"data.train_files": [train], "retriever.index": index, "trainer.default_local_dir": out / "run"}
-        config = load_config(settings, fixed={MODEL_KEY: warm, **paths})
-        main_ppo.train(config)
+        main_ppo.train(load_config(settings, fixed={MODEL_KEY: warm, **paths}))
         with atomic_directory(final) as draft:
             shutil.copytree(locate_model(out / "run"), draft, dirs_exist_ok=True)
-    if not (out / "eval" / "rl" / "summary.json").exists():
-        commands.evaluate(str(final), val, out / "eval" / "rl", index, settings=settings, report=_quiet)
-    if not (out / "eval" / "direct" / "summary.json").exists():
-        commands.evaluate(str(final), val, out / "eval" / "direct", mode="direct", settings=settings, report=_quiet)
+    evaluate("rl", final, "search")
+    evaluate("direct", final, "direct")
 
 
 def _quiet(note: str) -> None:

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from retrieval.files import read_versioned_json
 from search_r1.analysis import rescoring
-from verl.config import Config, load_config
+from verl.config import MODEL_KEY, Config, load_config
 from verl.config.loader import flat_settings
 from verl.utils.console import say
 from verl.utils.reward_manager import RewardManager
 from verl.utils.reward_score.qa_em_seper import Believer
-from verl.utils.saved_episodes import read_episodes
+from verl.utils.run_folder import CONFIG, METRICS
+from verl.utils.saved_episodes import RUN_EPISODES, SUMMARY, read_episodes, read_summary, step_in
 
 _UNUSED = (r"(?!reward_model\.|custom_reward|.*\.model\.(path|dtype)|trainer\.(seed|device))", "rescore only scores")
 
@@ -24,8 +24,7 @@ def rescore(saved: Path, steps: int | None, examples: int, as_json: bool, settin
     if any("custom_reward_function.path=" in each for each in settings):
         defaults = {key: value for key, value in defaults.items() if not key.startswith("custom_reward_function.")}
     config = load_config(settings, defaults=defaults, fixed={"trainer.val_only": False}, report=say, unused=_UNUSED)
-    files = list(read_episodes(saved).items())[-(steps or 0) :]
-    batches = [(int(match[1]) if (match := re.search(r"step_(\d+)", file.name)) else 0, each) for file, each in files]
+    batches = [(step_in(file), episodes) for file, episodes in read_episodes(saved).items()][-(steps or 0) :]
     result = rescoring.rescore(
         batches, RewardManager(config, _believer(config) if config.uses_seper else None), examples
     )
@@ -35,10 +34,10 @@ def rescore(saved: Path, steps: int | None, examples: int, as_json: bool, settin
 def _saved_settings(saved: Path) -> dict[str, Any]:
     """The reward and the model of the run or the evaluation that the episodes are from."""
     folder = saved.resolve() if saved.is_dir() else saved.resolve().parent
-    folder = folder.parent if folder.name == "trajectories" else folder
-    if (folder / "summary.json").is_file():
-        return {"actor_rollout_ref.model.path": read_versioned_json(folder / "summary.json", 1)["settings"]["model"]}
-    if not (folder / "config.yaml").is_file() or not (folder / "metrics.jsonl").is_file():
+    folder = folder.parent if folder.name == RUN_EPISODES else folder
+    if (folder / SUMMARY).is_file():
+        return {MODEL_KEY: read_summary(folder)["settings"]["model"]}
+    if not (folder / CONFIG).is_file() or not (folder / METRICS).is_file():
         return {}
     settings = flat_settings(load_config([f"--config-path={folder}", "--config-name=config"]))
     return {key: value for key, value in settings.items() if not re.match(_UNUSED[0], key)}
@@ -49,11 +48,8 @@ def _believer(config: Config) -> Believer:
     from verl.workers.belief import load_frozen, measure_beliefs
     from verl.workers.models import choose_device, choose_dtype
 
-    seper, model, device = (
-        config.reward_model.seper_config,
-        config.actor_rollout_ref.model,
-        choose_device(config.trainer.device),
-    )
+    seper, model = config.reward_model.seper_config, config.actor_rollout_ref.model
+    device = choose_device(config.trainer.device)
     path = seper.model_path or model.path
     say(f"SePer's generator is {path}")
     return partial(measure_beliefs, SePer(seper), *load_frozen(path, device, choose_dtype(model.dtype, device)))

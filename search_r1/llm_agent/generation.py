@@ -65,12 +65,8 @@ class LLMGenerationManager:
         interactions: Interactions | None = None,
     ) -> None:
         self.config, self.dialect = config, config.dialect(tokenizer, toolbox)
-        self._tokenizer, self._workers, self._toolbox, self._interactions = (
-            tokenizer,
-            actor_rollout_wg,
-            toolbox,
-            interactions,
-        )
+        self._tokenizer, self._workers = tokenizer, actor_rollout_wg
+        self._toolbox, self._interactions = toolbox, interactions
 
     def make_prompts(self, questions: Sequence[Question], sampling: Sampling, seed: int, copies: int = 1) -> DataProto:
         """`copies` trajectories of each question, each holding only its prompt."""
@@ -114,10 +110,10 @@ class LLMGenerationManager:
 
         async def execute(number: int, call: Call) -> Call:
             if call.malformed or number >= most:
-                return self._with_outcome(
-                    call, Outcome(error=call.error or f"a turn may make {most} calls", malformed=True)
-                )
-            return self._with_outcome(call, await self._toolbox.execute(call.tool, call.parameters, extra_info or {}))
+                outcome = Outcome(error=call.error or f"a turn may make {most} calls", malformed=True)
+            else:
+                outcome = await self._toolbox.execute(call.tool, call.parameters, extra_info or {})
+            return self._with_outcome(call, outcome)
 
         return await asyncio.gather(*(execute(*each) for each in enumerate(calls)))
 
@@ -130,17 +126,12 @@ class LLMGenerationManager:
     async def _play(
         self, engine: Engine, trajectory: Trajectory, settings: TurnSettings, user: Conversation | None
     ) -> None:
-        budget, exchange, cued = (
-            self.config.budget,
-            0,
-            replace(settings, read=partial(self._read, after_answer_cue=True)),
-        )
+        budget, exchange = self.config.budget, 0
+        cued = replace(settings, read=partial(self._read, after_answer_cue=True))
         while True:
             is_cued = self.config.baseline and trajectory.turns and trajectory.turns[-1].notice
-            turn = replace(
-                await sample_turn(engine, trajectory, cued if is_cued else settings, budget), exchange=exchange
-            )
-            trajectory.turns[-1] = turn
+            turn = await sample_turn(engine, trajectory, cued if is_cued else settings, budget)
+            turn = trajectory.turns[-1] = replace(turn, exchange=exchange)
             if trajectory.stop_reason is StopReason.CONTEXT_FULL:
                 return
             turns_with_reply = 1 if self.config.baseline else budget.searches
@@ -195,10 +186,8 @@ class LLMGenerationManager:
         if outcome.error:
             response = ToolResponse(f"Error: {outcome.error}")
         elif response.text:
-            response = replace(
-                response,
-                text=_cut(str(response.text), limits.max_tool_response_length, limits.tool_response_truncate_side),
-            )
+            text = _cut(str(response.text), limits.max_tool_response_length, limits.tool_response_truncate_side)
+            response = replace(response, text=text)
         seen = self.dialect.observe(response, self.config.budget.observation_tokens)
         passages = tuple(hit for hits in response.passages for hit in hits)
         return replace(
@@ -215,12 +204,12 @@ class LLMGenerationManager:
         )
 
     def _contexts(self, questions: Sequence[Question]) -> Sequence[Call | None]:
-        """In rag mode, the search for each question's own text."""
+        """In rag mode, the search for each question."""
         if self.config.mode != "rag":
             return [None] * len(questions)
-        results = self.batch_search([question.text for question in questions])
+        results = self.batch_search([question.as_query for question in questions])
         return [
-            self._with_outcome(Call(SEARCH, question.text), Outcome(ToolResponse(passages=(tuple(hits),))))
+            self._with_outcome(Call(SEARCH, question.as_query), Outcome(ToolResponse(passages=(tuple(hits),))))
             for question, hits in zip(questions, results, strict=True)
         ]
 

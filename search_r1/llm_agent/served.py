@@ -145,12 +145,10 @@ class _ApiEngine:
             # The server's own count is what holds, so the rest becomes one piece.
             ids[request.max_tokens - 2 :] = [tokenizer.id_of(tokenizer.decode(ids[request.max_tokens - 2 :]))]
         if len(ids) > request.max_tokens or not text.endswith(request.stop):
-            ends = has_ended and len(ids) < request.max_tokens
-            ids, finish = (
-                ([*ids, min(tokenizer.end_ids)], Finish.END_TOKEN)
-                if ends
-                else (ids[: request.max_tokens], Finish.LENGTH)
-            )
+            if has_ended and len(ids) < request.max_tokens:
+                ids, finish = [*ids, min(tokenizer.end_ids)], Finish.END_TOKEN
+            else:
+                ids, finish = ids[: request.max_tokens], Finish.LENGTH
         self._chats[request.episode] = [*chat, {"role": "assistant", "content": text}], len(request.ids) + len(ids)
         return request.streamed(Completion(ids, [0.0] * len(ids), finish))
 

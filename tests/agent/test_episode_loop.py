@@ -184,7 +184,7 @@ def test_a_stored_prompt_is_used_as_it_is_unless_a_template_is_set(index):
 
 def test_searching_outside_an_episode(index):
     manager = scripted_manager(None, connect(index=index))
-    assert [[hit.title for hit in hits] for hits in manager.batch_search(["France", "Mars"])] == [['"France"'], []]
+    assert [[hit.title for hit in hits] for hits in manager.batch_search(["France", "Mars"])] == [["France"], []]
     (call,) = asyncio.run(manager.execute_predictions([Call("search", "France", {"query_list": ["France"]})]))
     assert call.executed and "Paris" in call.shown
     assert manager.batch_search(["France"]) == [list(call.passages)]  # in another event loop
@@ -264,4 +264,4 @@ def test_a_slow_forward_pass_is_not_charged_to_the_retriever(index, run_app):
         time.sleep(1.2)
         return await search
 
-    assert asyncio.run(search_beside_a_slow_pass())[0][0].title == '"France"'
+    assert asyncio.run(search_beside_a_slow_pass())[0][0].title == "France"

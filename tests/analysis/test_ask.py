@@ -29,13 +29,13 @@ def test_python_streams_the_episode_that_eval_plays_also_in_a_notebook(model, kn
 
     async def in_a_running_loop():
         with Assistant(model) as assistant:
-            return assistant.ask(known["question"], listener=lambda *event: heard.append(event))
+            return assistant.ask(
+                known["question"], on_text=heard.append, on_result=lambda title: heard.append(f"|{title}|")
+            )
 
     reply = asyncio.run(in_a_running_loop())
-    assert (reply.answer, reply.sources[0].title) == (known["answer"], f'"{known["id"]}"')
-    assert "".join(value if kind == "text" else "|" for kind, value in heard) == "|".join(
-        turn["text"] for turn in known["turns"]
-    )
+    assert (reply.answer, reply.sources[0].title) == (known["answer"], known["id"])
+    assert "".join(heard) == f"|{known['id']}|".join(turn["text"] for turn in known["turns"])
     assert len(heard) > 6
 
 

@@ -30,7 +30,7 @@ def test_a_hit_carries_the_passage_and_its_other_fields(city_index):
     retriever = open_index(city_index)
     [[hit]] = retriever.search(["What is the capital of France?"], 1)
     assert retriever.passages == 5
-    assert (hit.id, hit.title, hit.text) == ("paris", '"Paris"', "Paris is the capital of France.")
+    assert (hit.id, hit.title, hit.text) == ("paris", "Paris", "Paris is the capital of France.")
     assert hit.extra == {"url": "wiki/Paris"}
 
 

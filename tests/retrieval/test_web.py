@@ -96,7 +96,7 @@ def test_an_empty_reply_is_no_hits_and_a_blank_query_costs_nothing(provider):
 @pytest.mark.parametrize("provider", ["serp"], indirect=True)
 def test_the_answer_box_comes_first_and_related_questions_last(provider):
     [hits] = provider.open().search(["boxed"], 12)
-    assert (hits[0].contents, hits[1].title, hits[-1].contents) == ('"Box"\n42', '"T0"', '"Why?"\nBecause.')
+    assert (hits[0].contents, hits[1].title, hits[-1].contents) == ('"Box"\n42', "T0", '"Why?"\nBecause.')
 
 
 def test_a_rate_limit_is_waited_out_but_a_spent_quota_is_an_outage_and_is_not_cached(provider, run_app):

@@ -3,10 +3,13 @@ from dataclasses import replace
 
 import pytest
 
+from retrieval.client import connect
 from retrieval.files import UserError, write_json
+from search_r1.analysis.retriever_scores import answer_scores
 from search_r1.cli.main import main
 from search_r1.llm_agent.builder import build_agent
 from verl.config import load_config
+from verl.engine import GREEDY
 from verl.protocol import DataProto
 from verl.trainer.ppo.learning import Learning
 from verl.trainer.ppo.metrics import StepRecord
@@ -18,7 +21,7 @@ from verl.utils.tokenizer import Tokenizer
 
 from support.models import byte_tokenizer
 from support.runs import A, configure, read_rows
-from support.scripted import JSON, QUESTION, T, call, play
+from support.scripted import JSON, QUESTION, T, call, play, scripted_manager
 
 PARIS, ROME, SEARCH = "<answer> Paris </answer>", "<answer> Rome </answer>", "<search> Italy </search>"
 DIALOGUE = QUESTION.followed_by([("2", "And Italy's?", ["Rome"])])
@@ -158,3 +161,12 @@ def test_quac_goes_through_prepare_training_and_eval(shared_data, tiny_model, tm
     main(["eval", "--model", "run", "--questions", "quac.parquet", "--out", "scores"])
     assert json.loads((tmp_path / "scores" / "summary.json").read_text())["count"] == 41
     assert len(read_rows(tmp_path / "scores" / "trajectories.jsonl")) == (5 if mode == "episode" else 41)
+
+
+def test_a_follow_up_is_retrieved_for_with_its_opening(index):
+    follow_up = replace(QUESTION, text="And who leads it?", history=(("Where is France?", "Europe"),))
+    assert answer_scores(connect(index=index), [follow_up], [1])["answer_recall@1"] == 1
+    manager = scripted_manager(None, connect(index=index))
+    manager.config = replace(manager.config, mode="rag")
+    (episode,) = manager.make_prompts([follow_up], GREEDY, 0).trajectories
+    assert episode.context.passages[0].title == "France"

@@ -2,6 +2,6 @@
 
 from verl.config.budget import Budget, resolve_budget
 from verl.config.loader import load_config
-from verl.config.schema import Config
+from verl.config.schema import MODEL_KEY, Config
 
-__all__ = ["Budget", "Config", "load_config", "resolve_budget"]
+__all__ = ["MODEL_KEY", "Budget", "Config", "load_config", "resolve_budget"]

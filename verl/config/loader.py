@@ -25,7 +25,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import TypeAdapter, ValidationError
 
-from retrieval.files import UserError
+from retrieval.files import NewerFormat, UserError
 from retrieval.urls import redact_url
 from verl.config.idle_keys import why_idle
 from verl.config.schema import Config
@@ -172,7 +172,7 @@ def _compose(file: Path, text: str) -> list[tuple[str, Any]]:
         raise UserError(f"{file} is not a valid YAML configuration: {cause}") from None
     settings = dict(_flatten(OmegaConf.to_container(composed)))
     if settings.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise UserError(f"{file} was written by a newer release: upgrade search-r1")
+        raise NewerFormat(file)
     return list(settings.items())
 
 

@@ -30,6 +30,8 @@ from verl.config.values import (
     Truncation,
 )
 
+MODEL_KEY = "actor_rollout_ref.model.path"
+
 
 @dataclass(frozen=True)
 class RetrieverConfig:

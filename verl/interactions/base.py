@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+__all__ = ["BaseInteraction"]
+
 
 class BaseInteraction:
     """It is asked after each turn that calls no tool, and with `after_tools` also after the tools have replied."""

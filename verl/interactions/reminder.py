@@ -8,6 +8,8 @@ from retrieval.files import require_writable_folder, write_json
 from verl.interactions.base import BaseInteraction
 from verl.utils.prompts import fill
 
+__all__ = ["ReminderInteraction"]
+
 FORMAT_VERSION = 1
 _MESSAGE = "The question is still: {question} Answer in <answer> </answer> once you know; otherwise look further."
 

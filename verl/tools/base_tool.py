@@ -6,6 +6,8 @@ from typing import Any
 
 from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
 
+__all__ = ["BaseTool"]
+
 
 class BaseTool:
     """The loop calls `create`, `execute` and `release` once for each call."""

@@ -8,6 +8,8 @@ from typing import Any
 
 from verl.tools.schemas import BadArguments
 
+__all__ = ["calculator"]
+
 _MAX_CHARACTERS, _MAX_BITS = 400, 4000
 _TOKEN = re.compile(r"\d+(?:,\d{3})*(?:\.\d*)?|\.\d+|\*\*|\S")
 _SPELLINGS = {"**": "^", "×": "*", "÷": "/", "−": "-"}

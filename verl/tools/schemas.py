@@ -7,6 +7,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from retrieval.passage import Hit
 
+__all__ = [
+    "BadArguments",
+    "OpenAIFunctionParametersSchema",
+    "OpenAIFunctionPropertySchema",
+    "OpenAIFunctionSchema",
+    "OpenAIFunctionToolSchema",
+    "ToolResponse",
+]
+
 
 class OpenAIFunctionPropertySchema(BaseModel):
     model_config = ConfigDict(extra="allow")

@@ -10,6 +10,8 @@ from verl.tools.base_tool import BaseTool
 from verl.tools.schemas import BadArguments, OpenAIFunctionToolSchema, ToolResponse
 from verl.trajectory import SEARCH
 
+__all__ = ["SearchTool"]
+
 _MAX_QUERIES = 8
 _QUERIES = {"type": "array", "items": {"type": "string"}, "description": "One or more queries."}
 SEARCH_SCHEMA = OpenAIFunctionToolSchema.model_validate(

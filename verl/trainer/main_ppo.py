@@ -22,12 +22,10 @@ from verl.utils.tracking import check_loggers
 def check_run(config: Config) -> tuple[RunInputs, RunFolder]:
     folder, val_only = RunFolder(config), config.trainer.val_only
     check_loggers(config.trainer.logger)
-    if (
-        config.uses_critic
-        and not val_only
-        and (critic := locate_critic(config.critic.model.path)) != locate_model(config.critic.model.path)
-    ):
-        say(f"the critic starts from {critic}")
+    if config.uses_critic and not val_only:
+        path = config.critic.model.path
+        if locate_critic(path) != locate_model(path):
+            say(f"the critic starts from {locate_critic(path)}")
     if "custom" in config.scorers.values():
         CustomScorer(config.custom_reward_function)
     validate = val_only or bool(config.data.val_files)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from retrieval.files import UserError, read_versioned_json, write_json
+from retrieval.files import NewerFormat, UserError, read_versioned_json, write_json
 from verl.utils.hub import latest_checkpoint
 
 FORMAT_VERSION = 1
@@ -55,9 +55,9 @@ def damage_of(checkpoint: Path) -> str | None:
     """Why a run cannot go on from here. Users may move the models out, since a resume reads only state/."""
     try:
         sizes = read_record(checkpoint)["files"]
-    except UserError as error:
-        if "Upgrade search-r1" in str(error):
-            raise
+    except NewerFormat:
+        raise
+    except UserError:
         return f"{checkpoint / _RECORD} is missing or cut short"
     for name, size in sizes.items():
         file = checkpoint / name

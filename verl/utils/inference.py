@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from verl.config import Config, load_config
+from verl.config import MODEL_KEY, Config, load_config
 from verl.config.values import Mode
 from verl.utils.agent_settings import read_agent_settings, warn_of_another_retriever
 from verl.utils.preflight import RunInputs, check_inputs
 
-MODEL_KEY = "actor_rollout_ref.model.path"
 RL_KEYS = r"algorithm\.|reward_model\.|custom_reward|guard\.|data\.curriculum|critic\.|"
 RL_KEYS += r".*\.ref\.|data\.train_batch|.*\.rollout\.(n|n_agent|temperature|top_.)$"
 RL_KEYS += r"|trainer\.(?!seed|deterministic|device|n_gpus|nnodes|diagnose)"

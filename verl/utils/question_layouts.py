@@ -12,16 +12,8 @@ Row = dict[str, Any]
 QUESTION_COLUMNS = ("question", "query", "questions", "problem", "问题")
 ANSWER_COLUMNS = ("golden_answers", "answers", "answer", "possible_answers", "gold_answers", "gold_answer", "答案")
 ID_COLUMNS = ("id", "_id", "qid", "question_id", "questionid")
-_COLUMNS = (
-    *QUESTION_COLUMNS,
-    *ANSWER_COLUMNS,
-    *ID_COLUMNS,
-    "ground_truth",
-    "data_source",
-    "dialogue",
-    "prompt",
-    "data",
-)
+_OTHER_COLUMNS = ("ground_truth", "data_source", "dialogue", "prompt", "data")
+_COLUMNS = (*QUESTION_COLUMNS, *ANSWER_COLUMNS, *ID_COLUMNS, *_OTHER_COLUMNS)
 _NO_ANSWER = "CANNOTANSWER"
 
 

@@ -6,13 +6,12 @@ from typing import Any
 
 from retrieval.files import UserError
 from retrieval.models import model_identity
-from verl.config import Config
+from verl.config import MODEL_KEY, Config
 from verl.config.loader import flat_settings
 from verl.utils.checkpoints import checkpoint_at, damage_of, is_ours, read_record, step_of, steps_in
 from verl.utils.hub import LATEST, locate_model
 
-_MODEL_KEY = "actor_rollout_ref.model.path"
-_AS_STARTING_WEIGHTS = f"to start from those weights, set {_MODEL_KEY} to them, with a new trainer.default_local_dir"
+_AS_STARTING_WEIGHTS = f"to start from those weights, set {MODEL_KEY} to them, with a new trainer.default_local_dir"
 
 
 @dataclass(frozen=True)
@@ -75,10 +74,8 @@ def _named(config: Config, folder: Path) -> Start:
         raise UserError("trainer.resume_mode=resume_path needs trainer.resume_from_path: name a global_step_N folder")
     path, latest = checkpoint_at(Path(given)), _latest_whole(folder)
     before = read_record(latest.checkpoint)["settings"] if latest.checkpoint else {}
-    if latest.checkpoint and (before["trainer.resume_mode"], before["trainer.resume_from_path"]) == (
-        "resume_path",
-        given,
-    ):
+    went_on_from = before["trainer.resume_from_path"] if before.get("trainer.resume_mode") == "resume_path" else None
+    if latest.checkpoint and went_on_from == given:
         if (changed := changed_settings(config, latest.checkpoint)) and path != latest.checkpoint.resolve():
             raise UserError(
                 f"{folder} has gone on from {given} to step {latest.step}, with another {min(changed)}: set "
@@ -109,7 +106,7 @@ def _refuse_foreign_checkpoints(folder: Path) -> None:
 def _refuse_another_model(config: Config, checkpoint: Path) -> None:
     """The checkpoint would replace its weights unseen, while it stayed the reference."""
     record, now = read_record(checkpoint), config.actor_rollout_ref.model.path
-    before, identities = record["settings"][_MODEL_KEY], {record["starting_model"], model_identity(locate_model(now))}
+    before, identities = record["settings"][MODEL_KEY], {record["starting_model"], model_identity(locate_model(now))}
     if before != now if None in identities else len(identities) > 1:
         raise UserError(
             f"{checkpoint} belongs to a run that started from {before}, and {now} holds other weights: name the model "

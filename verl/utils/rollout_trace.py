@@ -2,6 +2,8 @@
 
 from typing import TypeVar
 
+__all__ = ["rollout_trace_op"]
+
 _Function = TypeVar("_Function")
 
 

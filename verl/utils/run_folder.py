@@ -26,8 +26,9 @@ from verl.utils import checkpoints
 from verl.utils.console import say
 from verl.utils.hub import LATEST
 from verl.utils.resuming import Start, find_start
+from verl.utils.saved_episodes import RUN_EPISODES, step_file, step_files, step_in
 
-METRICS, EVENTS, BEST = "metrics.jsonl", "events.jsonl", "best_checkpointed_iteration.txt"
+CONFIG, METRICS, EVENTS, BEST = "config.yaml", "metrics.jsonl", "events.jsonl", "best_checkpointed_iteration.txt"
 
 
 class RunFolder:
@@ -42,9 +43,7 @@ class RunFolder:
                 f"{self.path} would be in the Ray job's temporary copy of the code, and be deleted with it: "
                 "set trainer.default_local_dir to an absolute path that all nodes share"
             )
-        if config.trainer.val_only and any(
-            (self.path / name).exists() for name in (LATEST, METRICS, "config.yaml", "actor")
-        ):
+        if config.trainer.val_only and any((self.path / name).exists() for name in (LATEST, METRICS, CONFIG, "actor")):
             if config.trainer.resume_mode != "resume_path":
                 say(
                     f"scoring {config.actor_rollout_ref.model.path}, not this folder's run; for one of its "
@@ -69,11 +68,11 @@ class RunFolder:
 
     def begin(self) -> None:
         """Save the configuration, and set aside all that lies past the step that the run goes on from."""
-        start, saved, text = self.start, self.path / "config.yaml", to_yaml(self._config).encode()
+        start, saved, text = self.start, self.path / CONFIG, to_yaml(self._config).encode()
         is_own = start.checkpoint is not None and start.checkpoint.parent.resolve() == self.path.resolve()
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            for folder in (self.path, self.path / "trajectories"):
+            for folder in (self.path, self.path / RUN_EPISODES):
                 remove_drafts(folder)
             if is_own:
                 self.mark_latest(start.step)
@@ -120,15 +119,13 @@ class RunFolder:
     def save_trajectories(self, split: str, step: int, trajectories: Sequence[Trajectory]) -> None:
         if kept := trajectories[: self._config.trainer.max_saved_trajectories]:
             with self._writing():
-                file = self.path / "trajectories" / f"{split}_step_{step:06d}.jsonl"
-                write_jsonl(file, (trajectory.to_json(step) for trajectory in kept))
+                write_jsonl(step_file(self.path, split, step), (trajectory.to_json(step) for trajectory in kept))
 
     def _set_aside(self, step: int) -> None:
         """Step 0 is no checkpoint, so from there everything goes."""
         aside, last_kept = _unused(self.path, "set_aside"), step or -1
         later = [self.checkpoint(each) for each in checkpoints.steps_in(self.path) if each > step]
-        for file in self.path.glob("trajectories/*_step_*.jsonl"):
-            later += [file] if (number := file.stem.rpartition("_")[2]).isdecimal() and int(number) > last_kept else []
+        later += [file for file in step_files(self.path / RUN_EPISODES) if step_in(file) > last_kept]
         later += [] if step else self.path.glob("*_run.json")  # the trackers' names for the run
         for path in later:
             (aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
@@ -141,8 +138,8 @@ class RunFolder:
                 write_jsonl(self.path / name, (row for row in rows if row["step"] <= last_kept))
         (self.path / BEST).unlink(missing_ok=True)
         if aside.exists():
-            if (self.path / "config.yaml").exists():
-                shutil.copy(self.path / "config.yaml", aside)
+            if (self.path / CONFIG).exists():
+                shutil.copy(self.path / CONFIG, aside)
             say(f"what {self.path} held past step {step} is set aside in {aside}")
 
     def _mark(self, name: str, step: int) -> None:

@@ -59,15 +59,10 @@ def import_file(path: str, key: str) -> ModuleType:
 def describe_failure(error: BaseException, timeout_key: str = "") -> str:
     if isinstance(error, Overdue):
         return f"gave no result within {error} s ({timeout_key})"
-    frames = [
-        frame
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).startswith("user_")
-    ]
-    lines = dict(traceback.walk_tb(error.__traceback__))
-    return f"raised {type(error).__name__}: {without_secrets('', str(error)[:1000])[:300]}" + (
-        f", at line {lines[frames[-1]]}" if frames else ""
-    )
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in frames if str(frame.f_globals.get("__name__")).startswith("user_")]
+    where = f", at line {lines[-1]}" if lines else ""
+    return f"raised {type(error).__name__}: {without_secrets('', str(error)[:1000])[:300]}{where}"
 
 
 def finite_number(value: Any) -> float | None:

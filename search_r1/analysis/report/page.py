@@ -41,8 +41,7 @@ def write_report(folders: Sequence[Path], out: Path | None = None) -> Path:
             "causes": {name: cause._asdict() for name, cause in CAUSES.items()},
             "runs": [_run(run) for run in runs],
             "evaluations": [
-                {"name": each.name, "mode": each.summary["settings"]["mode"], **each.summary, "settings": None}
-                for each in evaluations
+                {"name": each.name, "mode": each.mode, **each.summary, "settings": None} for each in evaluations
             ],
             "episodes": episodes,
             "saved_episodes": total,

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retrieval.files import UserError, encode_json, read_versioned_json
+from retrieval.files import UserError, encode_json
 from retrieval.files.lock import LOCK_FILE
 from verl.trajectory import Trajectory
 from verl.utils.reward_score.qa_em import answer_score
-from verl.utils.run_folder import EVENTS, METRICS, read_log
+from verl.utils.run_folder import CONFIG, EVENTS, METRICS, read_log
+from verl.utils.saved_episodes import EPISODES, RUN_EPISODES, SUMMARY, read_summary, step_files
 
 _DEPTH = 3
-_NOT_ITS_OWN = (".", "set_aside_", "global_step_", "wandb", "trajectories")
+_NOT_ITS_OWN = (".", "set_aside_", "global_step_", "wandb", RUN_EPISODES)
 _MOST_EPISODES, _EPISODE_BYTES, _LONGEST_TEXT = 5_000, 12_000_000, 20_000
 
 
@@ -31,9 +32,7 @@ class Run:
 
     @property
     def episode_files(self) -> list[Path]:
-        return sorted(self.folder.glob("trajectories/val_step_*.jsonl")) or sorted(
-            self.folder.glob("trajectories/train_step_*.jsonl")
-        )
+        return step_files(self.folder, "val") or step_files(self.folder, "train")
 
 
 @dataclass(frozen=True)
@@ -43,15 +42,24 @@ class Evaluation:
     summary: dict[str, Any]
 
     @property
+    def mode(self) -> str:
+        return str(self.summary["settings"]["mode"])
+
+    @property
+    def questions(self) -> tuple[list[str], int]:
+        """Equal for evaluations that can be compared."""
+        return self.summary["settings"]["data"], self.summary["settings"]["count"]
+
+    @property
     def episode_files(self) -> list[Path]:
-        return list(self.folder.glob("trajectories.jsonl"))
+        return [self.folder / EPISODES]
 
 
 def find_sources(folders: Sequence[Path]) -> tuple[list[Run], list[Evaluation]]:
     names: dict[Path, str] = {}
     for root in folders:
         if not (found := list(_walk(root, _DEPTH))):
-            raise UserError(f"{root} holds no {METRICS} or summary.json: name the folder of a run or an evaluation")
+            raise UserError(f"{root} holds no {METRICS} or {SUMMARY}: name the folder of a run or an evaluation")
         for folder in found:
             inner = folder.relative_to(root)
             name = str(inner if inner.parts and len(folders) == 1 else root.resolve().name / inner)
@@ -62,9 +70,7 @@ def find_sources(folders: Sequence[Path]) -> tuple[list[Run], list[Evaluation]]:
         if _is_run(folder)
     ]
     return runs, [
-        Evaluation(name, folder, read_versioned_json(folder / "summary.json", 1))
-        for folder, name in names.items()
-        if not _is_run(folder)
+        Evaluation(name, folder, read_summary(folder)) for folder, name in names.items() if not _is_run(folder)
     ]
 
 
@@ -76,10 +82,8 @@ def sample_episodes(sources: Sequence[Run | Evaluation]) -> tuple[list[dict[str,
     for source, own in zip(sources, places, strict=True):
         kept, room = [], _EPISODE_BYTES // parts
         for file, offset in random.Random(0).sample(own, min(len(own), _MOST_EPISODES // parts)):
-            with (
-                suppress(OSError, ValueError, KeyError, TypeError),
-                file.open("rb") as stream,
-            ):  # a live run moves files
+            # A live run moves files.
+            with suppress(OSError, ValueError, KeyError, TypeError), file.open("rb") as stream:
                 stream.seek(offset)
                 episodes = _for_the_browser(json.loads(stream.readline()), source.name)
                 text = encode_json(episodes)
@@ -91,11 +95,11 @@ def sample_episodes(sources: Sequence[Run | Evaluation]) -> tuple[list[dict[str,
 
 
 def _is_run(folder: Path) -> bool:
-    return (folder / METRICS).is_file() or ((folder / "config.yaml").is_file() and (folder / LOCK_FILE).exists())
+    return (folder / METRICS).is_file() or ((folder / CONFIG).is_file() and (folder / LOCK_FILE).exists())
 
 
 def _is_evaluation(folder: Path) -> bool:
-    return (folder / "summary.json").is_file() and (folder / "trajectories.jsonl").is_file()
+    return (folder / SUMMARY).is_file() and (folder / EPISODES).is_file()
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from search_r1.analysis.causes import CAUSES
 from search_r1.analysis.report.sources import Evaluation, Run
 
 _MODES = {"search": "by searching", "rag": "with one fixed retrieval", "direct": "with no search"}
+_EVENTS = {"rollback": "The guard rolled it back at", "collapse": "It collapsed at", "stop": "It collapsed at"}
 
 
 def verdict(runs: Sequence[Run], evaluations: Sequence[Evaluation]) -> list[dict[str, str]]:
@@ -32,22 +33,15 @@ def verdict(runs: Sequence[Run], evaluations: Sequence[Evaluation]) -> list[dict
 
 
 def _about_evaluations(best: Evaluation, evaluations: Sequence[Evaluation]) -> Iterator[str]:
-    summary, mode = best.summary, best.summary["settings"]["mode"]
+    summary = best.summary
     low, high = summary["em_interval"]
     yield (
         f"{'The best, ' + best.name + ',' if evaluations[1:] else best.name} answers {summary['em']:.1%} of "
-        f"{summary['count']:,} questions {_MODES[mode]} (95% interval {low:.1%} to {high:.1%})."
+        f"{summary['count']:,} questions {_MODES[best.mode]} (95% interval {low:.1%} to {high:.1%})."
     )
-    asked = [summary["settings"][key] for key in ("data", "count")]
-    alike = [
-        each
-        for each in evaluations
-        if each is not best and [each.summary["settings"][key] for key in ("data", "count")] == asked
-    ]
+    alike = [each for each in evaluations if each is not best and each.questions == best.questions]
     for other, words in _MODES.items():
-        if other != mode and (
-            scores := [each.summary["em"] for each in alike if each.summary["settings"]["mode"] == other]
-        ):
+        if scores := [each.summary["em"] for each in alike if each.mode == other != best.mode]:
             yield f"The score {words} is {max(scores):.1%}."
     if close := [each.name for each in alike if each.summary["em"] >= low]:
         yield f"Within that interval too: {', '.join(close)}. The command search-r1 compare tests such a pair."
@@ -61,13 +55,8 @@ def _about_run(run: Run) -> Iterator[str]:
     part = math.ceil(len(rewards) / 5)
     first, last = fmean(rewards[:part]), fmean(rewards[-part:])
     noise = math.sqrt(fmean([0, *((b - a) ** 2 for a, b in pairwise(rewards))]) / part)
-    trend = (
-        "did not clearly move"
-        if abs(last - first) <= 3 * noise or len(rewards) < 5
-        else "rose"
-        if last > first
-        else "fell"
-    )
+    has_moved = len(rewards) >= 5 and abs(last - first) > 3 * noise
+    trend = ("rose" if last > first else "fell") if has_moved else "did not clearly move"
     yield f"In the {len(rewards):,} steps of {run.name}, the reward {trend}: from {first:.2f} to {last:.2f}."
     if len(scores) > 1:
         peak, end = max(scores, key=scores.__getitem__), max(scores)
@@ -76,10 +65,6 @@ def _about_run(run: Run) -> Iterator[str]:
             yield f"Step {peak} was better, at {scores[peak]:.1%}."
     if (shares := run.series("critic/groups_with_advantage")) and (share := fmean(shares.values())) < 0.3:
         yield f"Only {share:.0%} of the questions gave it anything to learn from."
-    for kind, words in (
-        ("rollback", "The guard rolled it back at"),
-        ("collapse", "It collapsed at"),
-        ("stop", "It collapsed at"),
-    ):
+    for kind, words in _EVENTS.items():
         if steps := [str(event["step"]) for event in run.events if event.get("kind") == kind]:
             yield f"{words} step {', '.join(steps)}."

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from verl.trajectory import Trajectory
 from verl.utils.reward_score.score import Score, Scoring, Term
 
+__all__ = ["exact_match", "f1_score", "substring_match"]
+
 # ASCII punctuation is what published scores delete. CJK punctuation is added; an en dash still survives.
 _CJK_PUNCTUATION = "".join(
     character

@@ -76,6 +76,7 @@ class Servers:
         self._run_name = uuid.uuid4().hex[:8]
         self._checksums: dict[int, tuple[int, str]] = {}
         self._served: int | None = None
+        self._written: int | None = None  # the CRC of the files, once it is needed
 
     @contextmanager
     def sampling(self, version: int, weights: Callable[[], Weights]) -> Iterator[Engine]:
@@ -110,7 +111,7 @@ class Servers:
             for _ in weights:  # gathering is a collective
                 pass
             return
-        folder = self._launch.model
+        folder, self._written = self._launch.model, None
         shutil.rmtree(folder, ignore_errors=True)
         served = self._kind.served_weights(weights, self._skeleton, self._rollout.temperature)
         try:
@@ -126,7 +127,9 @@ class Servers:
         """A small update hides in the noise of the sampler's gap, but it must change the server's own checksum."""
         if checksum is None:
             return
-        written = _crc(sorted(self._launch.model.glob("*.safetensors")))
+        if self._written is None:
+            self._written = _crc(sorted(self._launch.model.glob("*.safetensors")))
+        written = self._written
         written_before, checksum_before = self._checksums.get(server, (written, checksum))
         self._checksums[server] = written, checksum
         if written != written_before and checksum == checksum_before:
