@@ -23,7 +23,7 @@ def ask(
     if unknown := [each for each in settings if each.startswith("--") and not _SETTING.match(each)]:
         raise UserError(f"unknown option {unknown[0]}: see --help")
     words = [each for each in given if not _SETTING.match(each)]
-    with Assistant(model, index, url, [each for each in given if _SETTING.match(each)]) as assistant:
+    with Assistant(model, index=index, url=url, settings=list(filter(_SETTING.match, given))) as assistant:
         history: list[Reply] = []
         for text in [" ".join(words)] if words else _typed_questions():
             if text == "/new":
