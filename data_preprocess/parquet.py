@@ -10,12 +10,11 @@ import pyarrow
 import pyarrow.parquet
 
 from retrieval.files import atomic_file
+from retrieval.files.records import PREPARED_VERSION, PREPARED_VERSION_KEY
 from verl.config.schema import Config
 from verl.trajectory import Question
 from verl.utils.console import say
 from verl.utils.prompts import prompt_messages
-
-FORMAT_VERSION = 1
 
 
 def write_questions(questions: Sequence[Question], out: Path, config: Config, split: str) -> Counter[str]:
@@ -25,7 +24,7 @@ def write_questions(questions: Sequence[Question], out: Path, config: Config, sp
     for question in questions:
         rows.append(_row(question, config, {"split": split, "index": counts[question.data_source]}))
         counts[question.data_source] += 1 + len(question.follow_ups)
-    table = pyarrow.table(_columns(rows, ""), metadata={"search_r1_format_version": str(FORMAT_VERSION)})
+    table = pyarrow.table(_columns(rows, ""), metadata={PREPARED_VERSION_KEY: str(PREPARED_VERSION)})
     with atomic_file(out) as draft:
         pyarrow.parquet.write_table(table, draft)
     return counts

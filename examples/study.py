@@ -18,8 +18,8 @@ import pyarrow.parquet
 from retrieval.index import open_index
 from search_r1.analysis.scores import compare
 from verl.utils.reward_score.qa_em import exact_match, holds_answer
-from verl.utils.run_folder import METRICS, read_log
-from verl.utils.saved_episodes import EPISODES, read_episode_file, read_summary
+from verl.utils.run_folder import read_log
+from verl.utils.saved_episodes import EPISODES, METRICS, read_episode_file, read_summary
 
 A = "actor_rollout_ref"
 ACTING = "max_turns=2 retriever.topk=1 data.max_obs_length=220 data.max_response_length=96 data.max_prompt_length=1024"

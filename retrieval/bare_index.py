@@ -91,7 +91,7 @@ def open_faiss(
                 )
         settings = EncoderSettings(**recorded | {"model": settings.model})
     encoder = Encoder(settings)
-    if recorded and encoder.identity != record["encoder_identity"]:
+    if recorded and encoder.identity["model"] != record["encoder_identity"]["model"]:
         raise UserError(
             f"{index} was built with {recorded['model']}, and {model} has other weights. Check --retriever_model."
         )

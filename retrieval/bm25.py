@@ -13,7 +13,8 @@ from retrieval.retriever import Ranking
 from retrieval.store import PassageStore
 from retrieval.terms import build_analyzer, query_terms, segment
 
-# Recorded in the index and in its fingerprint. tantivy fixes k1 and b; rename "terms" whenever terms.py changes.
+# Recorded in the index and in its fingerprint. tantivy fixes k1 and b.
+# New rules for terms need a new name here, and indexes with this one must keep being searched by these.
 SETTINGS = {"k1": 1.2, "b": 0.75, "terms": "english-cjk-1"}
 
 _TEXT_FIELD, _ROW_FIELD, _ANALYZER = "text", "row", "terms"

@@ -52,6 +52,7 @@ def build_index(
         raise UserError(f"{out} holds a {other} index. Give --method {other} or another --out, or delete it first.")
     # Vectors serve every faiss type, so a build that fails at the last stage can go on with another.
     work = {"method": method, "corpus": recipe["corpus_sha256"], "encoder": recipe["encoder_identity"]}
+    work |= {"format_version": _FORMAT_VERSION, **_fixed_settings(method)}
     with explaining_write_errors(out), resumable_directory(out, work) as draft:
         remove_drafts(draft)
         if not (draft / _STORE).exists():  # the corpus is copied whole first, so that a bad line is found early
@@ -127,7 +128,7 @@ def _open_dense(path: Path, store: PassageStore, settings: EncoderSettings, iden
     ranker = dense.DenseRanker(path / _FAISS_FILE, encoder, gpu)
     if ranker.rows != len(store):
         raise ValueError(f"it has {ranker.rows} vectors for {len(store)} passages")
-    if encoder.identity != identity:
+    if encoder.identity["model"] != identity["model"]:
         raise UserError(
             f"{settings.model} is not the encoder that built {path}: it has other weights. "
             "Name that one with --encoder or retriever.encoder, or build the index again."

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from retrieval.files import UserError, require_package
+from retrieval.files.text import encodable
 from retrieval.retriever import Ranking
 from retrieval.store import PassageStore
 
@@ -82,7 +83,7 @@ class LuceneRanker:
         """Anserini's hits, with their scores."""
         texts, numbers = java().List(), java().List()
         for number, query in enumerate(queries):
-            texts.add(query.encode("utf-8", "replace").decode().replace("\0", " "))
+            texts.add(encodable(query).replace("\0", " "))
             numbers.add(str(number))
         try:
             found = self._searcher.batch_search(texts, numbers, topk, os.cpu_count() or 1)

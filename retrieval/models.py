@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from retrieval.files import UserError, require_package
+from retrieval.files.text import encodable
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 65536}
 _WEIGHT_SAMPLES = 256
@@ -83,7 +84,7 @@ class EncoderModel:
         """`read(output, attention mask)` for each text or pair. Texts of like length share a batch."""
         import torch
 
-        texts = [[_encodable(text) for text in ([each] if isinstance(each, str) else each)] for each in inputs]
+        texts = [[encodable(text) for text in ([each] if isinstance(each, str) else each)] for each in inputs]
         positions = getattr(self.config, "max_position_embeddings", max_length)
         max_length = min(max_length, self._tokenizer.model_max_length, positions)
         with self._lock, torch.inference_mode():
@@ -113,7 +114,3 @@ class CrossEncoder(EncoderModel):
         if not pairs:
             return np.empty((0, self.config.num_labels), dtype=np.float32)
         return self.run(pairs, max_length, lambda output, _: output.logits)
-
-
-def _encodable(text: str) -> str:
-    return text.encode("utf-8", "replace").decode()

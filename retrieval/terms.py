@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tantivy import Filter, TextAnalyzer, TextAnalyzerBuilder, Tokenizer
 
+from retrieval.files.text import encodable
+
 _LONGEST_TERM_BYTES = 255
 # Kana, Han with its extensions, and Hangul syllables.
 UNSPACED = "\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7a3\U00020000-\U000323af"
@@ -40,7 +42,7 @@ def segment(text: str) -> str:
     """Prepare text for the analyzer: normalise Unicode, and space out scripts that are written without spaces."""
     if text.isascii():
         return text
-    text = text.encode("utf-8", "replace").decode("utf-8")  # tantivy refuses lone surrogates
+    text = encodable(text)
     return _UNSPACED_RUN.sub(_characters_and_pairs, unicodedata.normalize("NFKC", text))
 
 

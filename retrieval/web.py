@@ -16,6 +16,7 @@ from typing import Any
 import httpx
 
 from retrieval.files import NewerFormat, UserError, short_digest
+from retrieval.files.text import encodable
 from retrieval.passage import Hit, join_contents
 from retrieval.retriever import RetrieverOutage
 from retrieval.urls import is_this_machine, parse_url
@@ -50,7 +51,7 @@ class WebSearch(ABC):
 
     def search(self, queries: Sequence[str], topk: int) -> list[list[Hit]]:
         with ThreadPoolExecutor(_PARALLEL_QUERIES) as pool:
-            return list(pool.map(lambda query: self._search(query.encode("utf-8", "replace").decode(), topk), queries))
+            return list(pool.map(lambda query: self._search(encodable(query), topk), queries))
 
     def _search(self, query: str, topk: int) -> list[Hit]:
         hits: dict[str, Hit] = {}

@@ -63,7 +63,7 @@ class Assistant:
     ) -> Reply:
         """`history` holds a conversation's earlier replies. The oldest are forgotten when they no longer fit.
 
-        `on_text` gets the model's text as it is written, and `on_result` each passage's title or other reply to it.
+        `on_text` gets the model's text as it is written, and `on_result` each reply: passages as their titles.
         """
         stream = _Stream(self._agent.tokenizer, on_text, on_result)
         try:
@@ -129,8 +129,7 @@ class _Stream:
         self._ids, self._sent = [], 0
         if self._on_result:
             results = [each for call in turn.calls for each in [hit.title for hit in call.passages] or [call.shown]]
-            for result in [*results, *filter(None, [turn.notice, turn.user])]:
-                self._on_result(result.strip())
+            self._on_result("\n".join(each.strip() for each in [*results, *filter(None, [turn.notice, turn.user])]))
 
 
 def _reply(episode: Trajectory) -> Reply:

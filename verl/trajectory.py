@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
 
+from retrieval.files import NewerFormat
 from retrieval.passage import Hit
 from verl.secrets import without_secrets
 
@@ -301,8 +302,10 @@ class Trajectory:
         }
 
     @classmethod
-    def from_json(cls, row: Mapping[str, Any]) -> Self:
+    def from_json(cls, row: Mapping[str, Any], where: object = "an episode") -> Self:
         """All but the ids, which are not saved. Raises KeyError, TypeError or ValueError."""
+        if row["format_version"] > FORMAT_VERSION:
+            raise NewerFormat(where)
         asked = row["id"], row["question"], tuple(row["golden_answers"]), row["data_source"]
         question = Question(*asked, None, row["extra_info"], row["ground_truth"], tuple(map(tuple, row["history"])))
         counts = [(Author(author), count) for author, count in row["tokens"].items() if author != Author.POLICY]

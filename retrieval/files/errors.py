@@ -14,10 +14,10 @@ class UserError(Exception):
 
 
 class NewerFormat(UserError):
-    """A stored file that only a later release can read. It is not damaged, so nothing may replace it."""
+    """Its argument names what only a later release can read. That is not damaged, so nothing may replace it."""
 
-    def __init__(self, what: object) -> None:
-        super().__init__(f"{what} was written by a newer release. Upgrade search-r1.")
+    def __str__(self) -> str:
+        return f"{self.args[0]} was written by a newer release. Upgrade search-r1."
 
 
 @contextmanager

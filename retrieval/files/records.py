@@ -12,11 +12,13 @@ from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import IO, Any
 
-from retrieval.files.errors import UserError
+from retrieval.files.errors import NewerFormat, UserError
 from retrieval.files.json_rows import Rows, json_rows
 from retrieval.files.sheet_rows import sheet_rows
 from retrieval.files.table_rows import column_name, table_rows
 from retrieval.files.text import SAMPLE_BYTES, Text
+
+PREPARED_VERSION_KEY, PREPARED_VERSION = b"search_r1_format_version", 1  # in the parquet files that we write
 
 _PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", b"\xff\xff\xff\xff"
 _XLSX_MAGIC, _XLS_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
@@ -90,8 +92,13 @@ def _arrow_rows(file: IO[bytes], name: str, magic: bytes) -> Rows:
     import pyarrow.parquet
 
     try:
-        is_parquet = magic == _PARQUET_MAGIC
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024) if is_parquet else pyarrow.ipc.open_stream(file)
+        if magic == _PARQUET_MAGIC:
+            table = pyarrow.parquet.ParquetFile(file)
+            if int((table.schema_arrow.metadata or {}).get(PREPARED_VERSION_KEY, 0)) > PREPARED_VERSION:
+                raise NewerFormat(name)
+            batches = table.iter_batches(1024)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
             yield row, f"{name}, row {number}"
     except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -87,6 +87,11 @@ def read_text(path: Path) -> str:
     return "".join(f"{line}\n" for line, _ in read_lines(path))
 
 
+def encodable(text: str) -> str:
+    """Without half of an emoji, which JSON can spell and UTF-8 cannot."""
+    return text.encode("utf-8", "replace").decode()
+
+
 def too_long(where: str) -> UserError:
     return UserError(f"{where} is over the limit of {MAX_ROW_CHARACTERS:,} characters. Write one row a line.")
 

@@ -37,9 +37,7 @@ def _from_conduct(episode: Trajectory, searches: Sequence[Call]) -> Diagnosis | 
     if not episode.turns:
         return Diagnosis("undetermined", "The context was full before this question was asked.")
     if episode.answer is None and episode.searches:
-        ran_out = episode.stop_reason is StopReason.CONTEXT_FULL and not any(
-            not each.valid for each in episode.turns[:-1]
-        )
+        ran_out = episode.stop_reason is StopReason.CONTEXT_FULL and all(each.valid for each in episode.turns[:-1])
         if ran_out or (episode.turns[-1].calls and episode.turns[-1].valid):
             limit = "room" if ran_out else "turns"
             return Diagnosis("too_many_searches", f"It ran out of {limit} after {len(episode.searches)} searches.")

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from retrieval.files import (
+    NewerFormat,
     UserError,
     encode_json,
     locked_folder,
@@ -125,25 +126,28 @@ def _refuse_another(out: Path, model: str, mode: Mode, data: Sequence[str]) -> N
             )
 
 
-def _identity(config: Config, settings: dict[str, Any], questions: Sequence[Question]) -> str:
+def _identity(config: Config, settings: dict[str, Any], questions: Sequence[Question]) -> dict[str, Any]:
     weights = sorted(Path(locate_model(config.actor_rollout_ref.model.path)).glob("*.safetensors"))
     asked = [(each.id, each.text, each.golden_answers, each.prompt, each.history) for each in questions]
-    decisive = {key: value for key, value in settings.items() if key not in ("retriever.timeout", "retriever.retries")}
-    return short_digest(decisive, asked, [(str(file), file.stat().st_mtime_ns) for file in weights])
+    return {
+        **{key: value for key, value in settings.items() if key not in ("retriever.timeout", "retriever.retries")},
+        "questions": short_digest(asked),
+        "weights": short_digest([(str(file), file.stat().st_mtime_ns) for file in weights]),
+    }
 
 
 class _Journal:
     """Finished episodes, appended as they come, under a line that says which evaluation they belong to."""
 
-    def __init__(self, file: Path, identity: str, config: Config) -> None:
+    def __init__(self, file: Path, identity: dict[str, Any], config: Config) -> None:
         self._file, header = file, {"format_version": SUMMARY_VERSION, "evaluation": identity}
         first, *lines = (file.read_bytes() if file.exists() else b"").split(b"\n")
-        if lines[1:] and first != encode_json(header):
-            raise UserError(f"{file} is from an evaluation with other settings: choose another --out, or delete it")
+        if lines[1:]:
+            self._refuse_another(first, json.loads(encode_json(identity)))
         found = []
         for line in lines:
             with suppress(ValueError, KeyError, TypeError):  # a kill can leave half a line
-                found.append(Trajectory.from_json(json.loads(line)))
+                found.append(Trajectory.from_json(json.loads(line), file))
         copies = config.actor_rollout_ref.rollout.val_kwargs.n
         self.episodes = [each for group in grouped(found) if len(group) == copies for each in group]
         write_jsonl(file, [header, *(each.to_json() for each in self.episodes)])
@@ -156,3 +160,18 @@ class _Journal:
                 stream.write(b"".join(encode_json(each.to_json()) + b"\n" for each in group))
         except OSError as error:
             raise UserError(f"cannot write {self._file} ({error}): free some space, and run the same command") from None
+
+    def _refuse_another(self, header: bytes, now: dict[str, Any]) -> None:
+        """A setting that only this release has is no difference."""
+        try:
+            saved = json.loads(header)
+            if saved["format_version"] > SUMMARY_VERSION:
+                raise NewerFormat(self._file)
+            changed = [key for key, value in saved["evaluation"].items() if now.get(key) != value]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{self._file} is damaged: delete it, and the evaluation starts again") from None
+        if changed:
+            raise UserError(
+                f"{self._file} is from an evaluation with other settings ({changed[0]}): "
+                "choose another --out, or delete it"
+            )

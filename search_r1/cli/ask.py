@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from retrieval.files import UserError
+from retrieval.files.text import encodable
 from search_r1.assistant import Assistant, Reply
 from verl.utils.console import say
 
@@ -49,7 +50,7 @@ def _typed_questions() -> Iterator[str]:
 
 
 def _print_result(result: str) -> None:
-    _print(f"\n  -> {result[:200]}")
+    _print("".join(f"\n  -> {line[:200]}" for line in result.splitlines()[:10]))
 
 
 def _closing(reply: Reply) -> str:
@@ -60,4 +61,4 @@ def _closing(reply: Reply) -> str:
 
 
 def _print(text: str, end: str = "\n") -> None:
-    print(_CONTROLS.sub("", text.encode("utf-8", "replace").decode()), end=end, flush=True)
+    print(_CONTROLS.sub("", encodable(text)), end=end, flush=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from search_r1.analysis.scores import compare
 from search_r1.cli.analysis_commands import table
-from verl.utils.run_folder import METRICS, read_log
-from verl.utils.saved_episodes import EPISODES, read_episode_file, read_summary
+from verl.utils.run_folder import read_log
+from verl.utils.saved_episodes import EPISODES, METRICS, read_episode_file, read_summary
 
 _STAGES = {"direct": "no search (final model)", "warm_start": "search, after warm start", "rl": "search, after RL"}
 
@@ -19,11 +19,11 @@ def print_summary(out: Path, val_questions: Path, report: Path) -> None:
 
     before, after = (read_episode_file(out / "eval" / stage / EPISODES) for stage in ("warm_start", "rl"))
     change, steps = compare(before, after), read_log(out / "run" / METRICS)
-    with_signal = sum(step.get("critic/groups_with_advantage", 0) > 0 for step in steps)
     print(
-        f"RL gained {len(change['gained'])} questions and lost {len(change['lost'])}, against the warm start. "
-        f"{with_signal} of its {steps[-1]['step']} steps had non-zero advantages.\n"
+        f"RL gained {len(change['gained'])} questions and lost {len(change['lost'])}, against the warm start.", end=" "
     )
+    with_signal = sum(step.get("critic/groups_with_advantage", 0) > 0 for step in steps)
+    print(f"{with_signal} of its {steps[-1]['step']} steps had non-zero advantages.\n" if steps else "\n")
 
     sample = next((episode for episode in after if episode.reward), after[0])
     lines = [f"Question: {sample.question.text}", *filter(str.strip, sample.transcript().splitlines())]

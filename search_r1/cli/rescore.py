@@ -13,8 +13,8 @@ from verl.config.loader import flat_settings
 from verl.utils.console import say
 from verl.utils.reward_manager import RewardManager
 from verl.utils.reward_score.qa_em_seper import Believer
-from verl.utils.run_folder import CONFIG, METRICS
-from verl.utils.saved_episodes import RUN_EPISODES, SUMMARY, read_episodes, read_summary, step_in
+from verl.utils.run_folder import CONFIG
+from verl.utils.saved_episodes import METRICS, RUN_EPISODES, SUMMARY, read_episodes, read_summary, step_in
 
 _UNUSED = (r"(?!reward_model\.|custom_reward|.*\.model\.(path|dtype)|trainer\.(seed|device))", "rescore only scores")
 

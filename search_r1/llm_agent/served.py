@@ -12,6 +12,7 @@ import httpx
 
 from retrieval.client import is_this_machine, redact_url
 from retrieval.files import UserError
+from retrieval.files.text import encodable
 from retrieval.terms import UNSPACED
 from search_r1.llm_agent.builder import Plan, plan_agent
 from search_r1.llm_agent.generation import LLMGenerationManager
@@ -79,7 +80,7 @@ class _Pieces(Tokenizer):
         self.end_ids, self.pad_id = frozenset({len(_ROLES)}), 0
 
     def encode(self, text: str) -> list[int]:
-        return [self.id_of(piece) for piece in self._PIECE.findall(text.encode("utf-8", "replace").decode())]
+        return [self.id_of(piece) for piece in self._PIECE.findall(encodable(text))]
 
     def id_of(self, piece: str) -> int:
         if self._ids.setdefault(piece, len(self._texts)) == len(self._texts):

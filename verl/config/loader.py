@@ -171,7 +171,7 @@ def _compose(file: Path, text: str) -> list[tuple[str, Any]]:
         cause = str(error).replace(folder, str(file.parent))[:500]
         raise UserError(f"{file} is not a valid YAML configuration: {cause}") from None
     settings = dict(_flatten(OmegaConf.to_container(composed)))
-    if settings.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if settings.pop("format_version", FORMAT_VERSION) not in range(1, FORMAT_VERSION + 1):
         raise NewerFormat(file)
     return list(settings.items())
 

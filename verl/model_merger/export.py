@@ -1,6 +1,5 @@
 """Finds out what a checkpoint folder holds, and writes it as a plain model."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -9,7 +8,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification, GenerationConfig
 
-from retrieval.files import UserError, atomic_directory
+from retrieval.files import UserError, atomic_directory, require_package
 from retrieval.models import loading
 from verl.model_merger.verl_shards import read_verl_shards
 from verl.utils.console import say
@@ -78,8 +77,7 @@ def _base_of(adapter: Path) -> str:
 
 
 def _with_adapter(model: Any, adapter: Path) -> Any:
-    if not importlib.util.find_spec("peft"):
-        raise UserError("merging an adapter needs peft: run `pip install peft`")
+    require_package("peft", "merging an adapter")
     from peft import PeftModel
 
     with loading(str(adapter)):

@@ -8,8 +8,10 @@ from retrieval.files import UserError
 from retrieval.models import model_identity
 from verl.config import MODEL_KEY, Config
 from verl.config.loader import flat_settings
+from verl.config.spellings import OPEN_SECTIONS
 from verl.utils.checkpoints import checkpoint_at, damage_of, is_ours, read_record, step_of, steps_in
 from verl.utils.hub import LATEST, locate_model
+from verl.utils.saved_episodes import METRICS
 
 _AS_STARTING_WEIGHTS = f"to start from those weights, set {MODEL_KEY} to them, with a new trainer.default_local_dir"
 
@@ -27,7 +29,7 @@ class Start:
 def find_start(config: Config, folder: Path) -> Start:
     _refuse_foreign_checkpoints(folder)
     mode = config.trainer.resume_mode
-    if mode == "disable" and (steps_in(folder) or (folder / "metrics.jsonl").exists()):
+    if mode == "disable" and (steps_in(folder) or (folder / METRICS).exists()):
         raise UserError(
             f"{folder} already holds a run: set trainer.resume_mode=auto to continue it, "
             "or choose another trainer.default_local_dir"
@@ -45,12 +47,11 @@ def provenance(config: Config) -> dict[str, Any]:
 
 
 def changed_settings(config: Config, checkpoint: Path) -> dict[str, tuple[Any, Any]]:
+    """A key that the checkpoint's release did not have is no change."""
     before, now = read_record(checkpoint)["settings"], flat_settings(config)
-    return {
-        key: (before.get(key), now.get(key))
-        for key in before | now
-        if before.get(key) != now.get(key) and not key.startswith("trainer.resume_")
-    }
+    keys = [key for key in before | now if key in before or key.startswith(OPEN_SECTIONS)]
+    pairs = {key: (before.get(key), now.get(key)) for key in keys if not key.startswith("trainer.resume_")}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
 
 
 def _latest_whole(folder: Path) -> Start:

@@ -11,6 +11,7 @@ from retrieval.files import UserError
 from verl.config import Config
 from verl.trajectory import Trajectory, exchanges_of
 from verl.utils.console import say
+from verl.utils.question_sources import PUBLISHED_SETS
 from verl.utils.reward_score import qa_em, qa_em_format, shaped
 from verl.utils.reward_score.custom import CustomScorer
 from verl.utils.reward_score.qa_em_seper import Believer, SeperScorer
@@ -18,8 +19,7 @@ from verl.utils.reward_score.score import Score, Scoring, Term
 
 Scorer = Callable[[Sequence[Trajectory], Scoring], list[Score]]
 
-_QA_SOURCES = {"nq", "triviaqa", "popqa", "hotpotqa", "2wikimultihopqa", "musique", "bamboogle", "squad"}
-_QA_SOURCES |= {"web_questions", "strategyqa", "encyclopedia_one_hop", "encyclopedia_two_hop"}
+_QA_SOURCES = {*PUBLISHED_SETS, "squad", "web_questions", "strategyqa", "encyclopedia_one_hop", "encyclopedia_two_hop"}
 
 
 class RewardFailure(UserError):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from retrieval.files import (
+    NewerFormat,
     UserError,
     atomic_file,
     encode_json,
@@ -20,15 +22,15 @@ from retrieval.files import (
 )
 from retrieval.files.lock import LOCK_FILE
 from verl.config import Config
-from verl.config.loader import to_yaml
+from verl.config.loader import FORMAT_VERSION, to_yaml
 from verl.trajectory import Trajectory
 from verl.utils import checkpoints
 from verl.utils.console import say
 from verl.utils.hub import LATEST
 from verl.utils.resuming import Start, find_start
-from verl.utils.saved_episodes import RUN_EPISODES, step_file, step_files, step_in
+from verl.utils.saved_episodes import METRICS, RUN_EPISODES, step_file, step_files, step_in
 
-CONFIG, METRICS, EVENTS, BEST = "config.yaml", "metrics.jsonl", "events.jsonl", "best_checkpointed_iteration.txt"
+CONFIG, EVENTS, BEST = "config.yaml", "events.jsonl", "best_checkpointed_iteration.txt"
 
 
 class RunFolder:
@@ -38,6 +40,7 @@ class RunFolder:
         self._config = config
         self.path = Path(config.trainer.default_local_dir).expanduser()
         require_writable_folder(self.path)
+        refuse_newer_run(self.path)
         if "working_dir_files" in self.path.resolve().parts:
             raise UserError(
                 f"{self.path} would be in the Ray job's temporary copy of the code, and be deleted with it: "
@@ -164,6 +167,13 @@ class RunFolder:
             raise UserError(
                 f"cannot write in {self.path} ({error}): free some space, and run the same command"
             ) from None
+
+
+def refuse_newer_run(folder: Path) -> None:
+    """The version at the top of `config.yaml` stands for the logs too."""
+    text = (folder / CONFIG).read_bytes() if (folder / CONFIG).is_file() else b""
+    if (found := re.match(rb"format_version: (\d+)", text)) and int(found[1]) > FORMAT_VERSION:
+        raise NewerFormat(folder)
 
 
 def read_log(file: Path) -> list[dict[str, Any]]:

@@ -1,14 +1,15 @@
 """Finding and reading what a run or an evaluation has saved of its episodes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from retrieval.files import NewerFormat, UserError, read_records, read_versioned_json
-from verl.trajectory import FORMAT_VERSION, Trajectory
+from retrieval.files import UserError, read_records, read_versioned_json
+from verl.trajectory import Trajectory
 
 SUMMARY, EPISODES = "summary.json", "trajectories.jsonl"  # in an evaluation's folder
 SUMMARY_VERSION = 1
-RUN_EPISODES = "trajectories"  # in a run's folder
+METRICS, RUN_EPISODES = "metrics.jsonl", "trajectories"  # in a run's folder
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -21,13 +22,13 @@ def step_file(run: Path, split: str, step: int) -> Path:
 
 def step_files(run: Path, split: str = "*") -> list[Path]:
     """`run` may also be its folder of episodes."""
-    return sorted(file for folder in (run, run / RUN_EPISODES) for file in folder.glob(f"{split}_step_*.jsonl"))
+    folder = run / RUN_EPISODES if (run / RUN_EPISODES).is_dir() else run
+    return sorted(folder.glob(f"{split}_step_*.jsonl"))
 
 
 def step_in(file: Path) -> int:
     """Of a run's file of episodes; 0 for any other."""
-    number = file.stem.rpartition("_step_")[2]
-    return int(number) if number.isdecimal() else 0
+    return int(match[1]) if (match := re.search(r"step_(\d+)", file.name)) else 0
 
 
 def read_episodes(path: Path) -> dict[Path, list[Trajectory]]:
@@ -55,9 +56,7 @@ def read_episode_file(file: Path) -> list[Trajectory]:
     episodes = []
     for record in read_records(file):
         try:
-            if record.fields["format_version"] > FORMAT_VERSION:
-                raise NewerFormat(record.where)
-            episodes.append(Trajectory.from_json(record.fields))
+            episodes.append(Trajectory.from_json(record.fields, record.where))
         except (KeyError, TypeError, ValueError, AttributeError):
             raise UserError(f"{record.where} is not a saved episode: name a file that train or eval wrote") from None
     return episodes

@@ -17,7 +17,8 @@ from retrieval.files import atomic_file, read_versioned_json, write_json
 from verl.config import Config
 from verl.config.loader import flat_settings
 from verl.utils.console import say
-from verl.utils.run_folder import METRICS, read_log
+from verl.utils.run_folder import read_log
+from verl.utils.saved_episodes import METRICS
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -12,8 +12,8 @@ from retrieval.files import UserError, encode_json
 from retrieval.files.lock import LOCK_FILE
 from verl.trajectory import Trajectory
 from verl.utils.reward_score.qa_em import answer_score
-from verl.utils.run_folder import CONFIG, EVENTS, METRICS, read_log
-from verl.utils.saved_episodes import EPISODES, RUN_EPISODES, SUMMARY, read_summary, step_files
+from verl.utils.run_folder import CONFIG, EVENTS, read_log, refuse_newer_run
+from verl.utils.saved_episodes import EPISODES, METRICS, RUN_EPISODES, SUMMARY, read_summary, step_files
 
 _DEPTH = 3
 _NOT_ITS_OWN = (".", "set_aside_", "global_step_", "wandb", RUN_EPISODES)
@@ -61,6 +61,7 @@ def find_sources(folders: Sequence[Path]) -> tuple[list[Run], list[Evaluation]]:
         if not (found := list(_walk(root, _DEPTH))):
             raise UserError(f"{root} holds no {METRICS} or {SUMMARY}: name the folder of a run or an evaluation")
         for folder in found:
+            refuse_newer_run(folder)
             inner = folder.relative_to(root)
             name = str(inner if inner.parts and len(folders) == 1 else root.resolve().name / inner)
             names.setdefault(folder.resolve(), str(folder) if name in names.values() else name)
@@ -85,7 +86,7 @@ def sample_episodes(sources: Sequence[Run | Evaluation]) -> tuple[list[dict[str,
             # A live run moves files.
             with suppress(OSError, ValueError, KeyError, TypeError), file.open("rb") as stream:
                 stream.seek(offset)
-                episodes = _for_the_browser(json.loads(stream.readline()), source.name)
+                episodes = _for_the_browser(json.loads(stream.readline()), file, source.name)
                 text = encode_json(episodes)
                 if (room := room - len(text) - 5 * text.count(b"<")) < 0:
                     break
@@ -118,8 +119,8 @@ def _line_starts(file: Path) -> Iterator[int]:
             offset += len(line)
 
 
-def _for_the_browser(row: dict[str, Any], origin: str) -> list[dict[str, Any]]:
-    trajectory = Trajectory.from_json(row)
+def _for_the_browser(row: dict[str, Any], file: Path, origin: str) -> list[dict[str, Any]]:
+    trajectory = Trajectory.from_json(row, file)
     exchanges, episodes = trajectory.exchanges(), []
     for episode, diagnosis in zip(exchanges, trajectory.diagnoses or [None] * len(exchanges), strict=True):
         parts = [("retrieved", episode.context.shown)] if episode.context else []
