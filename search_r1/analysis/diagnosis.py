@@ -1,15 +1,17 @@
 """One cause for each wrong episode. This runs afterwards, so the gold that it reads never reaches a rollout."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 
 from retrieval.client import SearchClient
 from retrieval.passage import Hit
-from search_r1.analysis.evidence import Topic, is_another_form, testable_answers
+from search_r1.analysis.evidence import is_another_form, testable_answers
+from search_r1.analysis.relevance import Topic, names_in
 from verl.trajectory import Call, Diagnosis, Question, StopReason, Trajectory, exchanges_of
 from verl.utils.reward_score.qa_em import answer_score, holds_answer
 
-_PROBE_DEPTH, _LEADS = 10, 5
+_PROBE_DEPTH, _LEADS, _SPELLINGS = 10, 5, 8
 
 
 def diagnose(trajectories: Sequence[Trajectory], client: SearchClient | None, use_gold: bool = True) -> None:
@@ -50,7 +52,7 @@ class _Corpus:
     def __init__(self, client: SearchClient | None, with_gold: Sequence[Trajectory]) -> None:
         """Gold ids or titles count only if this corpus has some of them. Otherwise they were made for another."""
         ids = {name for each in with_gold for name in each.question.gold_passage_ids}
-        seen = [hit for each in with_gold for call in _searches(each) for hit in call.passages]
+        seen = [hit for each in with_gold for hit in _passages(_searches(each))]
         self._client, self._known_ids = client, client.known_ids(ids) if client and ids else None
         self._has_ids = bool(self._known_ids) or any(hit.id in ids for hit in seen)
         titles = {title for each in with_gold for title in _gold_titles(each.question)}
@@ -64,22 +66,12 @@ class _Corpus:
         ids = question.gold_passage_ids if self._has_ids else []
         if ids or (self._has_titles and _gold_titles(question)):
             return await self._by_gold(question, ids, searches)
-        if not (answers := testable_answers(question)):
-            return Diagnosis(
-                "undetermined", f"Finding {question.golden_answers[0]!r} in a passage would prove nothing."
-            )
-        topic, seen = Topic(question), [hit for call in searches for hit in call.passages]
-        if held := topic.bearing_on(_holding(seen, answers), seen):
-            return _was_retrieved(held, answers, searches)
-        if not self._client:
-            return Diagnosis("undetermined", "Its passages do not hold the answer, and no retriever was probed.")
-        leads, *probed = await self._client.search(
-            [topic.text, *(f"{topic.text} {each}" for each in answers[:2])], _PROBE_DEPTH
-        )
-        candidates = _holding([hit for hits in probed for hit in hits], answers)
-        if held := topic.bearing_on(candidates, [*seen, *leads[:_LEADS]]):
-            return _was_not_found(_named(held[0]), searches)
-        return Diagnosis("missing", f"A search for the question with {answers[0]!r} finds it in no relevant passage.")
+        topic = Topic(question)
+        if topic.is_choice and self._client:
+            return await _by_subjects(self._client, topic, question, searches)
+        if answers := testable_answers(question):
+            return await _by_answer(self._client, topic, answers, searches)
+        return Diagnosis("undetermined", f"Finding {question.golden_answers[0]!r} in a passage would prove nothing.")
 
     async def _by_gold(self, question: Question, ids: Sequence[str], searches: Sequence[Call]) -> Diagnosis:
         wanted, answers = set(ids or _gold_titles(question)), testable_answers(question)
@@ -87,16 +79,12 @@ class _Corpus:
         def name(hit: Hit) -> str:
             return hit.id if ids else hit.title
 
-        gold = [hit for call in searches for hit in call.passages if name(hit) in wanted]
+        gold = [hit for hit in _passages(searches) if name(hit) in wanted]
         if held := _holding(gold, answers):
             return _was_retrieved(held, answers, searches)
         lacking = wanted - set(map(name, gold))
         if not lacking and (ids or not answers):
-            if cut := [hit for hit in gold if all(_is_cut(hit, call) for call in searches if hit in call.passages)]:
-                return Diagnosis("cut_off", f"The gold {_named(cut[0])} was shown only in part.")
-            return Diagnosis(
-                "reasoning", f"It was given every gold passage: {', '.join(dict.fromkeys(map(_named, gold)))}."
-            )
+            return _was_given(gold, searches)
         if ids and self._known_ids is not None:
             absent = lacking.difference(self._known_ids)
         elif self._client:
@@ -110,8 +98,54 @@ class _Corpus:
         return _was_not_found(f"the gold passage {min(lacking or wanted)}", searches)
 
 
+async def _by_answer(
+    client: SearchClient | None, topic: Topic, answers: Sequence[str], searches: Sequence[Call]
+) -> Diagnosis:
+    seen = _passages(searches)
+    if held := topic.bearing_on(_holding(seen, answers), seen):
+        return _was_retrieved(held, answers, searches)
+    if not client:
+        return Diagnosis("undetermined", "Its passages do not hold the answer, and no retriever was probed.")
+    spellings = " ".join(answers[:_SPELLINGS])
+    found, *probed = await client.search([topic.text, f"{topic.text} {spellings}", spellings], _PROBE_DEPTH)
+    if leads := topic.leading([*seen, *found[:_LEADS]]):
+        probed += await client.search([" ".join([spellings, spellings, *names_in(leads[0])])], _PROBE_DEPTH)
+    holders = list({hit.contents: hit for hits in (*probed, seen) for hit in _holding(hits, answers)}.values())
+    held = topic.bearing_on(holders, leads) or topic.with_a_rare_answer(holders)
+    if retrieved := [hit for hit in held if hit in seen]:
+        return _was_retrieved(retrieved, answers, searches)
+    if held:
+        return _was_not_found(_named(held[0]), searches)
+    return Diagnosis("missing", f"A search for the question with {answers[0]!r} finds it in no relevant passage.")
+
+
+async def _by_subjects(client: SearchClient, topic: Topic, question: Question, searches: Sequence[Call]) -> Diagnosis:
+    """For "which came first, A or B?". Finding the answer proves nothing, and it takes a passage about each."""
+    gold, seen = question.golden_answers[0], _passages(searches)
+    rest = re.sub(re.escape(gold), " ", question.text, flags=re.IGNORECASE)
+    candidates = [*seen, *(hit for hits in await client.search([gold, rest], _PROBE_DEPTH) for hit in hits)]
+    subjects = topic.subjects(candidates)
+    if not subjects and _holding(candidates, [gold]):
+        return Diagnosis("undetermined", f"Passages mention {gold!r}, but no title names a thing that is compared.")
+    if len(subjects) < 2:
+        return Diagnosis("missing", "The corpus has a passage about at most one of the things that are compared.")
+    if lacking := [hits[0] for hits in subjects if hits[0] not in seen]:
+        return _was_not_found(_named(lacking[0]), searches)
+    return _was_given([hits[0] for hits in subjects], searches)
+
+
+def _was_given(needed: Sequence[Hit], searches: Sequence[Call]) -> Diagnosis:
+    if cut := [hit for hit in needed if all(_is_cut(hit, call) for call in searches if hit in call.passages)]:
+        return Diagnosis("cut_off", f"It needed {_named(cut[0])}, which was shown only in part.")
+    return Diagnosis("reasoning", f"It was given all that it needed: {', '.join(dict.fromkeys(map(_named, needed)))}.")
+
+
 def _searches(episode: Trajectory) -> list[Call]:
     return [*filter(None, [episode.context]), *episode.searches]
+
+
+def _passages(searches: Sequence[Call]) -> list[Hit]:
+    return [hit for call in searches for hit in call.passages]
 
 
 def _gold_titles(question: Question) -> list[str]:

@@ -1,11 +1,10 @@
-"""Whether a text holds a question's answer, and whether an answer is the gold one in another form."""
+"""Which gold answers can be looked for in a passage, and whether an answer is the gold one in another form."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from retrieval.passage import Hit
-from retrieval.terms import UNSPACED, query_terms
+from retrieval.terms import UNSPACED
 from verl.trajectory import Question
 from verl.utils.reward_score.qa_em import holds_answer, normalize_answer
 
@@ -17,7 +16,6 @@ _CHANGING = set(
     """not or and never neither nor except 不 或 和 非 north south east west new old first second last
     twenty thirty forty fifty hundred thousand million billion""".split()  # noqa: SIM905
 )
-_SHARE_ON_TOPIC = 0.3
 
 
 def testable_answers(question: Question) -> list[str]:
@@ -51,33 +49,6 @@ def is_another_form(answer: str, question: Question) -> bool:
         if is_same:
             return True
     return False
-
-
-class Topic:
-    """What a passage must touch, for the answer in it to be more than chance."""
-
-    def __init__(self, question: Question) -> None:
-        self.text = question.as_query
-        self._terms = set(query_terms([self.text])[0])
-
-    def bearing_on(self, hits: Iterable[Hit], leads: Sequence[Hit]) -> list[Hit]:
-        """Those whose subject the question names, that share its terms, or that a passage on its subject leads to."""
-        named = " ".join(hit.text for hit in leads if self._names(hit))
-        return [
-            hit
-            for hit in hits
-            if self._names(hit) or self._share(hit) >= _SHARE_ON_TOPIC or holds_answer(named, [_subject(hit)])
-        ]
-
-    def _names(self, hit: Hit) -> bool:
-        return holds_answer(self.text, [_subject(hit)])
-
-    def _share(self, hit: Hit) -> float:
-        return len(self._terms.intersection(query_terms([hit.contents])[0])) / max(1, len(self._terms))
-
-
-def _subject(hit: Hit) -> str:
-    return hit.title.partition(" (")[0]
 
 
 def _words(text: str) -> list[str]:

@@ -95,6 +95,40 @@ def test_an_answer_that_any_passage_may_hold_is_undetermined_unless_there_is_a_g
     assert causes(episodes, connect(index=index)) == ["undetermined", "reasoning", "reasoning"]
 
 
+FILM = {"title": "Dust (film)", "text": "Dust is a film by Ana Roe."}
+DIRECTOR = {"title": "Ana Roe", "text": "Ana Roe grew up in Lisbon."}
+RIVAL = {"title": "Rain", "text": "Rain came out in 1950."}
+TOWNS = [{"title": f"Guide {number}", "text": "Lisbon is where the director was born."} for number in range(4)]
+TWO_HOPS, CHOICE = ("Where was the director of Dust born?", "Lisbon"), ("Which is older, Dust or Rain?", "Rain")
+
+
+@pytest.mark.parametrize(
+    ("asked", "passages", "query", "cause"),
+    [
+        (TWO_HOPS, [FILM, DIRECTOR], "Dust", "poor_query"),
+        (TWO_HOPS, [FILM, DIRECTOR], "Ana Roe", "reasoning"),
+        (TWO_HOPS, [FILM, {"title": "Tram", "text": "One runs in Lisbon."}], "Dust", "missing"),
+        (
+            ("What is the usual snowfall in Dust's city?", "17 inches"),
+            [FILM, {"text": "Snowfall: 17 inches."}],
+            "Dust",
+            "poor_query",
+        ),
+        (("Where was Ana Roe born?", "Lisbon"), [FILM, *TOWNS], "Dust", "missing"),
+        (CHOICE, [FILM, RIVAL], "Dust Rain", "reasoning"),
+        (CHOICE, [FILM, RIVAL], "Rain", "poor_query"),
+        (CHOICE, [RIVAL], "Rain", "missing"),
+        (CHOICE, [{"title": "Notes", "text": "Rain is older than Dust."}], "Rain", "undetermined"),
+    ],
+)
+def test_without_gold_it_follows_a_hop_trusts_a_rare_answer_and_wants_both_sides_of_a_choice(
+    tmp_path, asked, passages, query, cause
+):
+    index, question = index_of(tmp_path, *passages), Question("q", asked[0], asked[1:], "made")
+    episode = play([f"<search> {query} </search>", WRONG], index, question=question).trajectory
+    assert causes([episode], connect(index=index)) == [cause]
+
+
 def test_gold_ids_of_another_corpus_are_passed_over(tmp_path):
     index, question = index_of(tmp_path), QUESTION.with_metadata(gold_passage_ids=["elsewhere"], gold_titles=["Gaul"])
     episode = play(["<search> France </search>", WRONG], index, question=question).trajectory

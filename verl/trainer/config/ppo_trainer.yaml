@@ -277,7 +277,7 @@ trainer:
   critic_warmup: 0                     # the first step at which the actor is updated
   val_before_train: true
   val_only: false
-  diagnose: true                       # find each wrong validation episode's cause, with up to three more searches
+  diagnose: true                       # find each wrong validation episode's cause, with up to four more searches
   test_freq: -1                        # steps between validations; the last step always validates
   save_freq: -1                        # steps between checkpoints; the last step is always saved
   max_saved_trajectories: 256          # for each step and each validation; null keeps all
