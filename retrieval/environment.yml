@@ -1,7 +1,7 @@
 # The retriever's own environment, without the trainer. From the checkout's root:
 #   conda env create -f retrieval/environment.yml && conda activate retriever
 #   python retrieval/retrieval_server.py --help
-# For --faiss_gpu, write faiss-gpu for faiss-cpu.
+# For --faiss_gpu, write faiss=*=cuda* for the line of faiss.
 name: retriever
 channels: [conda-forge, nodefaults]
 dependencies:

@@ -220,7 +220,7 @@ def _report(parser: ArgumentParser) -> None:
 def _ask(parser: ArgumentParser) -> None:
     """Watch a model search and answer.
 
-    search-r1 ask --model runs/first/model 'Who rules Zanalina?'
+    search-r1 ask --model runs/first/model 'Who rules Dunatonia?'
     """
     parser.add_argument("--model", required=True, help=_MODEL)
     _retriever(parser)

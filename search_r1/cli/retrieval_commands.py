@@ -7,7 +7,7 @@ from pathlib import Path
 from retrieval.client import connect
 from retrieval.encoder import DEFAULT_ENCODER, EncoderSettings
 from retrieval.files import UserError
-from retrieval.index import METHODS, build_index
+from retrieval.index import METHODS, build_index, read_manifest
 from search_r1.analysis import retriever_scores
 from verl.utils.dataset import load_questions, sample_questions, split_dialogues
 
@@ -26,6 +26,7 @@ def index(
         raise UserError(f"--method {method} has no encoder: choose dense or hybrid, or leave out the encoder's flags")
     settings = EncoderSettings.of(encoder or DEFAULT_ENCODER, family or "", pooling_method, max_length or 256)
     build_index(corpus, out, method, settings, faiss_type or "Flat")
+    print(f"{out}: {read_manifest(out)['passages']:,} passages")
 
 
 def eval_retriever(

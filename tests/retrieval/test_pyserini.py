@@ -20,7 +20,7 @@ ROWS = [
 def test_scifact_is_within_half_a_point_of_anserinis_figure(tmp_path, shared_data):
     scifact = shared_data / "scifact"
     built = run_python(*CLI, "index", scifact / "corpus.jsonl.gz", "--out", tmp_path / "built", "--method", "pyserini")
-    assert (built.returncode, built.stdout) == (0, ""), built.stderr
+    assert (built.returncode, built.stdout) == (0, f"{tmp_path / 'built'}: 5,183 passages\n"), built.stderr
     flags = "--questions", scifact / "queries.jsonl", "--qrels", scifact / "qrels.txt", "--k", 10, 100, "--json"
     scored = run_python(*CLI, "eval-retriever", "--index", (tmp_path / "built").rename(tmp_path / "moved"), *flags)
     scores = json.loads(scored.stdout)
