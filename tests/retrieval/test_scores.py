@@ -46,6 +46,7 @@ def test_graded_ndcg(tmp_path, city_index, capsys, qrels):
 def test_the_embedded_bm25_on_scifact(tmp_path, shared_data, capsys):
     scifact = shared_data / "scifact"
     main(["index", str(scifact / "corpus.jsonl.gz"), "--out", str(tmp_path / "index")])
+    assert capsys.readouterr().out == f"{tmp_path / 'index'}: 5,183 passages\n"
     flags = "--questions", scifact / "queries.jsonl", "--qrels", scifact / "qrels.txt"
     result = scores(capsys, "--index", tmp_path / "index", *flags)
     assert result["count"] == 300
