@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from retrieval.client import SearchClient
 from retrieval.passage import Hit
-from search_r1.analysis.evidence import is_another_form, testable_answers
+from search_r1.analysis.evidence import is_another_form, is_verdict, testable_answers
 from search_r1.analysis.relevance import Topic, names_in
 from verl.trajectory import Call, Diagnosis, Question, StopReason, Trajectory, exchanges_of
 from verl.utils.reward_score.qa_em import answer_score, holds_answer
@@ -67,7 +67,7 @@ class _Corpus:
         if ids or (self._has_titles and _gold_titles(question)):
             return await self._by_gold(question, ids, searches)
         topic = Topic(question)
-        if topic.is_choice and self._client:
+        if topic.is_comparison and self._client:
             return await _by_subjects(self._client, topic, question, searches)
         if answers := testable_answers(question):
             return await _by_answer(self._client, topic, answers, searches)
@@ -120,18 +120,25 @@ async def _by_answer(
 
 
 async def _by_subjects(client: SearchClient, topic: Topic, question: Question, searches: Sequence[Call]) -> Diagnosis:
-    """For "which came first, A or B?". Finding the answer proves nothing, and it takes a passage about each."""
+    """For "A or B?" and "are both?". Finding the answer proves nothing, and it takes a passage about each."""
     gold, seen = question.golden_answers[0], _passages(searches)
-    rest = re.sub(re.escape(gold), " ", question.text, flags=re.IGNORECASE)
-    candidates = [*seen, *(hit for hits in await client.search([gold, rest], _PROBE_DEPTH) for hit in hits)]
+    sides = [topic.text] if is_verdict(gold) else [gold, re.sub(re.escape(gold), " ", topic.text, flags=re.IGNORECASE)]
+    candidates = [*seen, *await _probe(client, [*sides, *topic.names[:_LEADS]])]
     subjects = topic.subjects(candidates)
-    if not subjects and _holding(candidates, [gold]):
-        return Diagnosis("undetermined", f"Passages mention {gold!r}, but no title names a thing that is compared.")
+    if not subjects and (is_verdict(gold) or _holding(candidates, [gold])):
+        return Diagnosis("undetermined", f"No title names a thing that is compared, and {gold!r} would prove nothing.")
     if len(subjects) < 2:
         return Diagnosis("missing", "The corpus has a passage about at most one of the things that are compared.")
-    if lacking := [hits[0] for hits in subjects if hits[0] not in seen]:
+    needed = [hits[0] for hits in subjects]
+    named = await _probe(client, [name for hit in needed for name in names_in(hit)[:_LEADS]])
+    needed += topic.second_hops(needed, named)
+    if lacking := [hit for hit in needed if hit not in seen]:
         return _was_not_found(_named(lacking[0]), searches)
-    return _was_given([hits[0] for hits in subjects], searches)
+    return _was_given(needed, searches)
+
+
+async def _probe(client: SearchClient, queries: Sequence[str]) -> list[Hit]:
+    return [hit for hits in await client.search(queries, _PROBE_DEPTH) for hit in hits]
 
 
 def _was_given(needed: Sequence[Hit], searches: Sequence[Call]) -> Diagnosis:

@@ -18,13 +18,17 @@ _CHANGING = set(
 )
 
 
+def is_verdict(answer: str) -> bool:
+    return normalize_answer(answer) in _VERDICTS
+
+
 def testable_answers(question: Question) -> list[str]:
     """The gold answers that mean something in a passage: no yes or no, nothing tiny, no part of the question."""
 
     def is_testable(gold: str) -> bool:
         plain = normalize_answer(gold)
         is_tiny = len(plain.encode()) < 3 or plain in _NUMBERS
-        return not is_tiny and plain not in _VERDICTS and not holds_answer(question.text, [gold])
+        return not is_tiny and not is_verdict(gold) and not holds_answer(question.text, [gold])
 
     golds = question.golden_answers
     return [gold for gold in golds if is_testable(gold)] if golds and is_testable(max(golds, key=len)) else []

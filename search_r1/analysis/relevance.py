@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from retrieval.passage import Hit
 from retrieval.terms import query_terms
+from search_r1.analysis.evidence import is_verdict
 from verl.trajectory import Question
 from verl.utils.reward_score.qa_em import holds_answer
 
@@ -14,14 +15,19 @@ _RARE = 3  # an answer that no more passages hold is seldom there by chance
 _NAME = re.compile(r"(?<=\s)[\"“(]?([A-ZÀ-Þ][\w.-]*(?: (?:(?:of|the|de|la|van|von) )*[A-ZÀ-Þ][\w.-]*)*)")
 _POSSESSIVE = re.compile(r"['’]s\b", re.IGNORECASE)
 _QUALIFIER = re.compile(r" \(| - |, ")  # as in "Paris (band)", "Paris - History" and "Paris, Texas"
-_CHOICE = re.compile(r"\b(?:or|between)\b|还是", re.IGNORECASE)
+_CHOICE = re.compile(r"\b(?:or|between|out of)\b|还是", re.IGNORECASE)
+_LIKENESS = re.compile(r"\b(?:both|same|than)\b", re.IGNORECASE)
+_OPENING = 200  # characters in which a passage says what its subject is
 
 
 class Topic:
     def __init__(self, question: Question) -> None:
         self.text = question.as_query
-        self._terms, self._names = _terms(self.text), _NAME.findall(self.text)
-        self.is_choice = bool(_CHOICE.search(question.text)) and holds_answer(question.text, question.golden_answers)
+        self._terms, self.names = _terms(self.text), _NAME.findall(self.text)
+        golds = question.golden_answers
+        is_choice = _CHOICE.search(question.text) and holds_answer(question.text, golds)
+        is_likeness = _LIKENESS.search(question.text) and is_verdict(golds[0]) and len(self.names) > 1
+        self.is_comparison = bool(is_choice or is_likeness)
 
     def bearing_on(self, hits: Iterable[Hit], leads: Iterable[Hit]) -> list[Hit]:
         """Those on the topic, and those about something that a lead names: a second hop."""
@@ -34,7 +40,7 @@ class Topic:
 
     def leading(self, hits: Iterable[Hit]) -> list[Hit]:
         """Those that a second hop can start from."""
-        return [hit for hit in hits if _is_about(hit, self.text) or (self._names and self._is_on_topic(hit))]
+        return [hit for hit in hits if _is_about(hit, self.text) or (self.names and self._is_on_topic(hit))]
 
     def subjects(self, hits: Iterable[Hit]) -> list[list[Hit]]:
         """The passages about each thing that the question names. A name inside a longer one is no such thing."""
@@ -46,8 +52,19 @@ class Topic:
             found[name] for name in found if not any(holds_answer(other, [name]) for other in found.keys() - {name})
         ]
 
+    def second_hops(self, subjects: Sequence[Hit], hits: Iterable[Hit]) -> list[Hit]:
+        """As in "whose director is older?": each subject names something that is what the question asks about."""
+        unanswered = self._terms.difference(*(_terms(each.contents) for each in subjects))
+        others = [hit for hit in hits if not _is_about(hit, self.text)]
+        for term in sorted(unanswered):
+            described = [hit for hit in others if term in _terms(hit.text[:_OPENING])]
+            hops = [[hit for hit in described if _is_about(hit, each.text)] for each in subjects]
+            if all(hops):
+                return [each[0] for each in hops]
+        return []
+
     def _is_on_topic(self, hit: Hit) -> bool:
-        has_a_name = not self._names or holds_answer(_POSSESSIVE.sub("", hit.contents), self._names)
+        has_a_name = not self.names or holds_answer(_POSSESSIVE.sub("", hit.contents), self.names)
         return _is_about(hit, self.text) or self._share(hit) >= (_SHARE if has_a_name else _SHARE_WITHOUT_A_NAME)
 
     def _share(self, hit: Hit) -> float:

@@ -100,6 +100,9 @@ DIRECTOR = {"title": "Ana Roe", "text": "Ana Roe grew up in Lisbon."}
 RIVAL = {"title": "Rain", "text": "Rain came out in 1950."}
 TOWNS = [{"title": f"Guide {number}", "text": "Lisbon is where the director was born."} for number in range(4)]
 TWO_HOPS, CHOICE = ("Where was the director of Dust born?", "Lisbon"), ("Which is older, Dust or Rain?", "Rain")
+BOTH, DIRECTORS = ("Are Dust and Rain both old?", "yes"), ("Whose director is older, Dust or Rain?", "Rain")
+FILMS = [FILM, {"title": "Rain", "text": "Rain is a film by Bo Lin."}]
+MAKERS = [{"title": name, "text": f"{name} is a director."} for name in ("Ana Roe", "Bo Lin")]
 
 
 @pytest.mark.parametrize(
@@ -119,9 +122,17 @@ TWO_HOPS, CHOICE = ("Where was the director of Dust born?", "Lisbon"), ("Which i
         (CHOICE, [FILM, RIVAL], "Rain", "poor_query"),
         (CHOICE, [RIVAL], "Rain", "missing"),
         (CHOICE, [{"title": "Notes", "text": "Rain is older than Dust."}], "Rain", "undetermined"),
+        (BOTH, [FILM, RIVAL], "Dust Rain", "reasoning"),
+        (BOTH, [FILM, RIVAL], "Rain", "poor_query"),
+        (BOTH, [RIVAL], "Rain", "missing"),
+        (BOTH, [{"title": "Notes", "text": "Dust and Rain are old."}], "Rain", "undetermined"),
+        (("Is Rain more than a year old?", "yes"), [RIVAL], "Rain", "undetermined"),
+        (DIRECTORS, [*FILMS, *MAKERS], "Dust Rain", "poor_query"),
+        (CHOICE, [*FILMS, *MAKERS], "Dust Rain", "reasoning"),
+        (CHOICE, [{"title": name, "text": "it is old."} for name in ("Dust", "Rain")], "Dust Rain", "reasoning"),
     ],
 )
-def test_without_gold_it_follows_a_hop_trusts_a_rare_answer_and_wants_both_sides_of_a_choice(
+def test_without_gold_it_follows_a_hop_trusts_a_rare_answer_and_wants_both_sides_of_a_comparison(
     tmp_path, asked, passages, query, cause
 ):
     index, question = index_of(tmp_path, *passages), Question("q", asked[0], asked[1:], "made")
