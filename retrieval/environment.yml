@@ -8,6 +8,7 @@ dependencies:
   - python=3.12
   - openjdk=21
   - faiss-cpu>=1.10
+  - mkl<2026  # conda-forge's faiss 1.10 cannot load a later one
   - pip
   - pip:
       - cachetools>=5
