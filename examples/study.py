@@ -175,7 +175,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="corpus.jsonl.gz, *_train.jsonl and *_val.jsonl")
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=64, help="of GRPO with exact match (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=32, help="of GRPO with exact match (default: %(default)s)")
     arguments, settings = parser.parse_known_args()
     study = Study(arguments.data, arguments.out, arguments.model, arguments.steps, settings)
     study.run()
