@@ -40,11 +40,11 @@ def _about_evaluations(best: Evaluation, evaluations: Sequence[Evaluation]) -> I
         f"{summary['count']:,} questions {_MODES[best.mode]} (95% interval {low:.1%} to {high:.1%})."
     )
     alike = [each for each in evaluations if each is not best and each.questions == best.questions]
+    if close := [each.name for each in alike if each.summary["em"] >= low]:
+        yield f"Within that interval too: {', '.join(close)}. The command search-r1 compare tests such a pair."
     for other, words in _MODES.items():
         if scores := [each.summary["em"] for each in alike if each.mode == other != best.mode]:
             yield f"The score {words} is {max(scores):.1%}."
-    if close := [each.name for each in alike if each.summary["em"] >= low]:
-        yield f"Within that interval too: {', '.join(close)}. The command search-r1 compare tests such a pair."
 
 
 def _about_run(run: Run) -> Iterator[str]:
