@@ -73,7 +73,7 @@ def build(corpus: Path, out: Path, method: str, reuse: bool) -> dict:
     for folder in (out, out.with_suffix(".partial")):
         shutil.rmtree(folder, ignore_errors=True)
     start = time.perf_counter()
-    with command("index", corpus, "--out", out, "--method", method) as (process, memory):
+    with command("index", corpus, "--out", out, "--method", method, stdout=sys.stderr) as (process, memory):
         if process.wait():
             sys.exit(process.returncode)
     disk = sum(file.stat().st_size for file in out.rglob("*")) / 1e9
