@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from stages import Stages, markdown, search_r1
+from stages import SINGLE_HOP_SHARE, Stages, markdown, search_r1
 
 from retrieval.files import read_records, write_jsonl
 from verl.runs.saved_episodes import EPISODES, read_episode_file
@@ -21,7 +21,6 @@ from verl.utils.reward_score.qa_em import answer_score, shows_answer
 
 ARMS = ("written", "people")
 MODELS = [f"{stage}_{arm}" for stage in ("warm", "rl") for arm in ARMS]
-SINGLE_HOP_SHARE = 0.15  # of people's single-hop questions, as in searcher_study.py
 
 
 class Study(Stages):

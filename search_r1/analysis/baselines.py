@@ -30,10 +30,15 @@ class Rankings(NamedTuple):
     seconds: float  # for all
 
 
-def timed(search: Callable[[], list[list[Hit]]], earlier_seconds: float = 0.0) -> Rankings:
-    start = time.perf_counter()
+def clock(reranker: Reranker | None) -> float:
+    """It also runs on for the time that the reranker's cache spares, so a cost is the same with and without one."""
+    return time.perf_counter() + (reranker.saved_seconds if reranker else 0.0)
+
+
+def timed(search: Callable[[], list[list[Hit]]], reranker: Reranker | None = None) -> Rankings:
+    start = clock(reranker)
     hits = search()
-    return Rankings(hits, earlier_seconds + time.perf_counter() - start)
+    return Rankings(hits, clock(reranker) - start)
 
 
 class Baselines:
@@ -52,9 +57,7 @@ class Baselines:
         rankings = {"plain": timed(lambda: self._client.search_now(queries, depth))}
         rankings["second_hop"] = self._with_second_hop(queries, rankings["plain"], depth)
         if reranker := self._reranker:
-            saved_before = reranker.saved_seconds
-            hits, seconds = timed(lambda: self._reranked(reranker, queries, depth))
-            rankings["reranked"] = Rankings(hits, seconds + reranker.saved_seconds - saved_before)
+            rankings["reranked"] = timed(lambda: self._reranked(reranker, queries, depth), reranker)
             rankings["reranked_second_hop"] = self._with_second_hop(queries, rankings["reranked"], depth)
         return rankings
 
@@ -72,7 +75,8 @@ class Baselines:
             second = self._client.search_now(list(map(second_query, queries, first.hits)), depth)
             return [in_turns(*each, depth) for each in zip(first.hits, second, strict=True)]
 
-        return timed(search, first.seconds)
+        hits, seconds = timed(search)
+        return Rankings(hits, first.seconds + seconds)
 
 
 def handed_over(questions: Sequence[Question], found: Sequence[Sequence[Hit]] | None, count: int) -> list[Episode]:

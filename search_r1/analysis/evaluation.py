@@ -1,7 +1,6 @@
 """Scoring a model on questions, through the same episode loop that trains it."""
 
 import json
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -10,7 +9,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from retrieval.files import encode_json, locked_folder, short_digest, write_json, write_jsonl
-from search_r1.analysis.baselines import Baselines, Rankings, handed_over, recall_at, timed
+from search_r1.analysis.baselines import Baselines, Rankings, clock, handed_over, recall_at, timed
 from search_r1.analysis.causes import cause_shares
 from search_r1.analysis.diagnosis import diagnose
 from search_r1.analysis.evidence_recall import look_up_rag_evidence
@@ -84,10 +83,10 @@ def _evaluate_policy(
             **agent_settings(config, () if baseline else questions, agent.budget.scope),
         }
         journal = _Journal(out / _UNFINISHED, _identity(config, settings, questions), config)
-        done, start = {each.group for each in journal.episodes}, time.perf_counter()
+        reranker = client.reranker if client else None
+        done, start = {each.group for each in journal.episodes}, clock(reranker)
         rollouts = validation_rollouts(agent.manager, questions, config, f"Evaluating ({mode})", done, journal.add)
-        saved = client.reranker.saved_seconds if client and client.reranker else 0.0
-        seconds = (time.perf_counter() - start + saved) / len(rollouts) if rollouts else None
+        seconds = (clock(reranker) - start) / len(rollouts) if rollouts else None
         trajectories = sorted([*journal.episodes, *rollouts], key=lambda each: (each.group, each.sample))
     OverflowWarner(config)(rollouts)
     if agent.client:  # The server's own value held for an option that it refused, and nobody here knows that value.
@@ -123,7 +122,8 @@ def _evaluate_reader(
         raise UserError(f"--mode rag needs a retriever, and {config.multi_turn.tool_config_path} has no search tool")
     reader, count = open_reader(config), config.reader.passages
     assert reader
-    found = timed(lambda: client.search_now([each.as_query for each in questions], count)) if client else None
+    queries = [each.as_query for each in questions]
+    found = timed(lambda: client.search_now(queries, count), client.reranker) if client else None
     episodes = handed_over(questions, found.hits if found else None, count)
     seconds = reader.answer(episodes) + (found.seconds if found else 0.0)
     _score(episodes, inputs, mode, grader)

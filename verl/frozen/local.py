@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
 from retrieval.rankers.models import loading, model_identity, without_cudnn_attention
 from verl.data.tokenizer import Tokenizer
@@ -27,6 +28,9 @@ class LocalModel:
             self._has_encoder: bool = AutoConfig.from_pretrained(path).is_encoder_decoder
             kind = AutoModelForSeq2SeqLM if self._has_encoder else AutoModelForCausalLM
             self._model: Any = kind.from_pretrained(path, dtype=dtype).to(device).eval()
+        for module_name, module in self._model.named_modules():
+            if module_name.endswith("relative_attention_bias"):
+                module.register_forward_hook(_heads_first)
         # The model's own file may ask for sampling, beams or a penalty on repeats.
         self._model.generation_config = GenerationConfig(
             decoder_start_token_id=getattr(self._model.generation_config, "decoder_start_token_id", None),
@@ -42,7 +46,7 @@ class LocalModel:
             raise UserError(f"{self._name}'s tokenizer drops most of this text: choose a model for its language")
 
         def compute(places: list[int]) -> list[Result]:
-            inputs = self._padded([encoded[at] for at in places])
+            inputs = self._prompt_inputs([encoded[at] for at in places])
             output = self._model.generate(**inputs, max_new_tokens=max_tokens)
             written = output[:, 1 if self._has_encoder else inputs["input_ids"].shape[1] :].tolist()
             return [self._reply(ids, len(encoded[at])) for at, ids in zip(places, written, strict=True)]
@@ -59,7 +63,7 @@ class LocalModel:
             targets = self._padded([replies[at] for at in places], side)
             ids, width = targets["input_ids"], targets["input_ids"].shape[1]
             if self._has_encoder:
-                logits = self._model(**self._padded([prompts[at] for at in places]), labels=ids).logits
+                logits = self._model(**self._prompt_inputs([prompts[at] for at in places]), labels=ids).logits
             else:
                 inputs = self._padded([prompts[at] + replies[at] for at in places])
                 positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
@@ -88,6 +92,15 @@ class LocalModel:
         end = next((at + 1 for at, token in enumerate(ids) if token in self._tokenizer.end_ids), len(ids))
         return Result(self._tokenizer.decode(self._tokenizer.without_special(ids[:end])).strip(), prompt_tokens + end)
 
+    def _prompt_inputs(self, rows: Sequence[list[int]]) -> dict[str, Any]:
+        inputs: dict[str, Any] = self._padded(rows)
+        if self._has_encoder and self._device.type == "cpu":
+            # One prompt fills a CPU, and a batch would build a mask for each row and head in every layer.
+            encoder = self._model.get_encoder()
+            states = [encoder(input_ids=torch.tensor([row])).last_hidden_state[0] for row in rows]
+            inputs["encoder_outputs"] = BaseModelOutput(pad_sequence(states, batch_first=True))
+        return inputs
+
     def _padded(self, rows: Sequence[list[int]], side: str | None = None) -> dict[str, Tensor]:
         side = side or ("right" if self._has_encoder else "left")
         ids = [torch.tensor(row, dtype=torch.long, device=self._device) for row in rows]
@@ -106,3 +119,8 @@ class LocalModel:
                 results.update(zip(waiting[:size], compute(waiting[:size]), strict=True))
                 waiting = waiting[size:]
         return [results[at] for at in range(len(lengths))]
+
+
+def _heads_first(_module: object, _inputs: object, bias: Tensor) -> Tensor:
+    """The same values of T5's position bias, in the layout that every layer would otherwise copy them into."""
+    return bias.movedim(-1, 0).contiguous().movedim(0, -1)
