@@ -102,7 +102,7 @@ class InstantWorkers(Workers, ActorRollout):
     def _never_called(self, *_):
         raise NotImplementedError
 
-    compute_beliefs = save_pretrained = save_state = load_state = close = _never_called
+    actor_version = compute_beliefs = save_pretrained = save_state = load_state = close = _never_called
 
 
 def write_script(plan, questions, store):

@@ -79,4 +79,7 @@ def searching_again(scores):
 
 
 def agents(scores):
-    return [["The agent that answers", "EM, all"], *([arm, f"{read_summary(scores / arm)['em']:.3f}"] for arm in AGENTS)]
+    return [
+        ["The agent that answers", "EM, all"],
+        *([arm, f"{read_summary(scores / arm)['em']:.3f}"] for arm in AGENTS),
+    ]

@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
@@ -53,6 +54,18 @@ def colour_task(tmp_path_factory):
 def warm_model(colour_task):
     """A tiny model that writes the tags and is right now and then, so that its groups have mixed rewards."""
     return colour_task.warm_start(seed=0)
+
+
+@pytest.fixture(scope="session")
+def sglang_python(tmp_path_factory):
+    """An interpreter in which `sglang.launch_server` is the stand-in."""
+    folder = tmp_path_factory.mktemp("sglang_environment")
+    (folder / "sglang").mkdir()
+    (folder / "sglang" / "launch_server.py").write_text("from support.sglang_stand_in import main\nmain()\n")
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}:$PYTHONPATH" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    return python
 
 
 @pytest.fixture

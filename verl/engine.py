@@ -1,5 +1,6 @@
 """What a sampler must do: ids, sampling settings and a seed in; ids, log-probabilities and a finish reason out."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
@@ -38,6 +39,8 @@ class Request:
     branch: int = 0  # which of the candidates for this turn it is
     candidates: int = 1  # how many the episode asks for at once
     grammar: Grammar | None = None  # it says where a stop string is mere text
+    interruptible: bool = False
+    written: tuple[int, ...] = ()  # the turn's tokens before it was interrupted, which count towards `max_tokens`
 
     def streamed(self, completion: "Completion") -> "Completion":
         """Stream the tokens of a completion that has arrived all at once."""
@@ -51,11 +54,12 @@ class Finish(StrEnum):
     STOP_STRING = "stop_string"
     END_TOKEN = "end_token"
     LENGTH = "length"
+    INTERRUPTED = "interrupted"  # perhaps with no token at all
 
 
 @dataclass(frozen=True)
 class Completion:
-    """`ids` run through the token that ended the turn.
+    """`ids` follow those already written, and run through the token that ended the turn.
 
     `log_probs` are taken after the temperature (1 when greedy) and before top-k and top-p, as the trainer takes them.
     """
@@ -64,6 +68,9 @@ class Completion:
     log_probs: list[float]
     finish: Finish
     version: int | None = None  # of the weights that sampled it
+    resumed: tuple[
+        tuple[int, int], ...
+    ] = ()  # each place in `ids` from which another version sampled, and that version
     reasoning: str = ""  # what a server kept apart from the turn
     fault: Fault | None = None  # with no text, it ends the episode
 
@@ -85,6 +92,12 @@ class Paced(Protocol):
     async def finish(self, episode: EpisodeKey) -> None: ...
 
 
+@runtime_checkable
+class Interruptible(Protocol):
+    async def interrupt(self) -> None:
+        """The turns that it has been asked for soon return, with the tokens that they have so far."""
+
+
 class Replicas:
     """Engines with the same weights. A group stays on the one that has its prompt and its episodes' history cached."""
 
@@ -103,6 +116,9 @@ class Replicas:
     async def finish(self, episode: EpisodeKey) -> None:
         if isinstance(engine := self._engine_of(episode[0]), Paced):
             await engine.finish(episode)
+
+    async def interrupt(self) -> None:
+        await asyncio.gather(*(engine.interrupt() for engine in self._engines if isinstance(engine, Interruptible)))
 
     def _engine_of(self, key: Hashable) -> Engine:
         return self._assigned.setdefault(key, self._engines[len(self._assigned) % len(self._engines)])

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 
 from retrieval.files import UserError
 from retrieval.passage import Hit
@@ -60,7 +61,7 @@ class BatchingClient(SearchClient):
 
     def __init__(self, servers: int = 1) -> None:
         self._in_flight = servers * _MAX_BATCHES_IN_FLIGHT
-        self._queue: _BatchQueue | None = None
+        self._queues: dict[int, _BatchQueue] = {}  # Each thread has its own, for the event loop that it runs.
 
     @abstractmethod
     async def _search_batch(self, queries: list[str], topk: int) -> list[list[Hit]]: ...
@@ -68,13 +69,14 @@ class BatchingClient(SearchClient):
     async def search(self, queries: Sequence[str], topk: int) -> list[list[Hit]]:
         if topk < 1:
             raise UserError(f"topk is {topk}. Ask for at least 1 passage.")
-        if self._queue is None or self._queue.loop is not asyncio.get_running_loop():
-            self._queue = _BatchQueue(self._search_batch, self._in_flight, self._retries_itself)
+        queue = self._queues.get(get_ident())
+        if queue is None or queue.loop is not asyncio.get_running_loop():
+            queue = self._queues[get_ident()] = _BatchQueue(self._search_batch, self._in_flight, self._retries_itself)
         # A policy that rambles in a query must not look like an outage.
-        return await asyncio.gather(*(self._queue.submit(query[:MAX_QUERY_CHARACTERS], topk) for query in queries))
+        return await asyncio.gather(*(queue.submit(query[:MAX_QUERY_CHARACTERS], topk) for query in queries))
 
     async def aclose(self) -> None:
-        queue, self._queue = self._queue, None
+        queue = self._queues.pop(get_ident(), None)
         if queue is not None and queue.loop is asyncio.get_running_loop():
             await queue.close()
 

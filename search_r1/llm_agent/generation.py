@@ -239,7 +239,10 @@ class LLMGenerationManager(GenerationManager):
         return self._run(together(map(self.context_of, questions)))
 
     async def _end_batch(self) -> None:
-        await self.toolbox.end_batch()
+        if self.loop.is_in_background:  # Episodes of other batches may be waiting for their searches.
+            self.toolbox.forget_results()
+        else:
+            await self.toolbox.end_batch()
 
 
 def _cut(text: str, characters: int | None, side: str) -> str:

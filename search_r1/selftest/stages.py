@@ -19,6 +19,8 @@ from verl.data.tokenizer import Tokenizer
 from verl.models.fast_paths import NO_FAST_PATHS
 from verl.models.flops import matmul_rate
 from verl.models.loading import choose_dtype, choose_kernels
+from verl.runs.run_folder import read_log
+from verl.runs.saved_episodes import METRICS
 from verl.workers.actor_rollout import LocalActorRollout
 from verl.workers.comparison import LIMITS, Comparison, Errors
 from verl.workers.fast_path_check import obstacles, trials
@@ -38,7 +40,7 @@ _QWEN_3B = {
     "initializer_range": 0.02,
 }
 _BYTES_BESIDE_LAYERS, _BYTES_A_LAYER = 19e9, 1.7e9  # of the speed stage, by doctor's estimate, with a margin
-_LEARNING_STEPS = 80
+_LEARNING_STEPS, _ASYNCHRONOUS_STEPS = 80, 10
 _LEAST_SCORE, _LEAST_GAIN = 0.7, 0.3
 _MOST_RESUME_ERROR = 0.05  # of a step's change in the weights
 
@@ -157,6 +159,18 @@ class Stages:
         error = float((_weights(resumed) - _weights(trained)).norm() / (_weights(earlier) - _weights(trained)).norm())
         detail = f"the resumed step differs from the uninterrupted one by {error:.1%} of its size"
         yield Row("resuming", "ok" if error <= _MOST_RESUME_ERROR else "FAILED", detail, {"error": error})
+        yield self._asynchronous(task, warm, trained)
+
+    def _asynchronous(self, task: ColourTask, warm: Path, trained: Path) -> Row:
+        """The run goes on with episodes that outlive their weights. It stops by itself if the sampler's are stale."""
+        own = "trainer.v1.trainer_mode=colocate_async", f"trainer.resume_from_path={trained}"
+        steps = f"trainer.total_training_steps={_LEARNING_STEPS + _ASYNCHRONOUS_STEPS}"
+        further = task.reinforce(warm, "grpo", 0, self.scratch / "asynchronous", *own, steps)
+        staleness = max(row.get("async/staleness_max", 0) for row in read_log(further.parent / METRICS))
+        score = task.score(further)
+        detail = f"exact match {score:.2f} after {_ASYNCHRONOUS_STEPS} more steps, with a staleness up to {staleness}"
+        status: Literal["ok", "FAILED"] = "ok" if staleness and score >= _LEAST_SCORE else "FAILED"
+        return Row("asynchronous", status, detail, {"after": score, "staleness": staleness})
 
     def _fitted(self, *more: str) -> tuple[Config, float]:
         """The step's configuration, and the estimate of its peak."""

@@ -1,6 +1,7 @@
 """What every engine must do: the native one, SGLang's client on a stand-in, and vLLM's on a real server."""
 
 import asyncio
+import copy
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,8 @@ from verl.episodes.grammar import Grammar
 from verl.models.token_models import Row
 from verl.preflight.inputs import RunInputs
 from verl.trainer.ppo.losses import supervised_loss
+from verl.workers.rollout.native import NativeEngine
+from verl.workers.rollout.relay import Relay
 
 from support.runs import A, configure
 
@@ -56,6 +59,38 @@ def test_log_probabilities_are_the_trainers_under_temperature_and_top_p(agent):
     completions = generate(agent, *(Request(PROMPT, TRAINING, 20, seed, seed) for seed in range(4)))
     assert len({tuple(completion.ids) for completion in completions}) > 1
     assert max(gap(agent, completion) for completion in completions) < 1e-3
+
+
+def test_an_interrupted_turn_keeps_its_tokens_and_goes_on_under_the_next_weights(agent):
+    relay, request = Relay(interruptible=True), Request(PROMPT, TRAINING, 90, 1, 0)
+    ids = [*PROMPT, *range(10, 40)]
+
+    async def run():
+        with agent.actor_rollout.sampling() as engine:
+            await relay.resume(engine)
+            turn = asyncio.create_task(relay.generate(request))
+            await asyncio.sleep(0)
+            while isinstance(engine, NativeEngine) and not engine.runner.computed_tokens:
+                await asyncio.sleep(0)
+            await relay.pause()
+        assert not turn.done()
+        before = copy.deepcopy(agent.workers.learners["actor"].model)
+        agent.workers.update(
+            "actor", [Row(ids, range(1, len(ids)), {"weights": torch.ones(189)})], supervised_loss, 1e-3
+        )
+        with agent.actor_rollout.sampling() as engine:
+            await relay.resume(engine)
+            return await turn, before
+
+    version = agent.workers.actor_version()
+    completion, before = asyncio.run(run())
+    ((done, next_version),) = completion.resumed
+    assert (completion.version, next_version) == (version, version + 1) and 0 < done < len(completion.ids)
+    row = Row([*PROMPT, *completion.ids], range(len(PROMPT), len(PROMPT) + len(completion.ids)))
+    old, (new,) = before([row])["log_probs"].detach(), agent.workers.compute_log_prob([row])
+    assert (old - new).abs().max() > 0.1
+    expected = torch.cat([old[:done], new[done:]])
+    torch.testing.assert_close(torch.tensor(completion.log_probs), expected, atol=1e-3, rtol=0)
 
 
 def test_a_seed_fixes_the_tokens(agent):

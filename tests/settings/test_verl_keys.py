@@ -103,6 +103,6 @@ def test_verls_0_rounds_of_sampling_mean_no_limit():
     questions = [Question(str(number), "?", ("x",), "nq") for number in range(5)]
     curriculum = Curriculum(load_config(["data.train_batch_size=1"]), questions)
     batch = StepBatch(curriculum, config, StepState(1, 0))
-    for (question,), _ in batch.requests():  # a lone episode is a flat group, so each is replaced
+    for (question,), *_ in batch.requests():  # a lone episode is a flat group, so each is replaced
         batch.add(DataProto([Episode(question, 0)]))
     assert len(batch.all_rounds) == 5

@@ -115,6 +115,15 @@ def test_a_checkpoint_is_trusted_only_after_healthy_steps():
     assert (guard.state.point, guard.state.candidate) == (21, None)
 
 
+def test_episodes_of_older_weights_cannot_vouch_for_a_checkpoint():
+    def first_trusted_at(lag):
+        guard = Guard(load_config(["guard.save_freq=3"]).guard)
+        steps = (step for step in range(1, 40) if guard.observe(step, {REWARD: 0.5}, 99, False, lag))
+        return next(step for step in steps if guard.state.point > 1)
+
+    assert first_trusted_at(4) == first_trusted_at(0) + 4
+
+
 def test_a_spike_is_skipped_unless_the_guard_only_warns(run, monkeypatch):
     update, calls = WorkerGroup.update, []
 

@@ -199,6 +199,6 @@ def test_the_selftests_twin_passes_with_no_network():
     assert done.returncode == 0, done.stderr
     rows = {row["name"]: row for row in json.loads(done.stdout)["rows"]}
     passed = {name for name, row in rows.items() if row["status"] == "ok"}
-    assert passed == {"float32", "bfloat16", "paged", "compile", "learning", "resuming"}
+    assert passed == {"float32", "bfloat16", "paged", "compile", "learning", "resuming", "asynchronous"}
     assert 0 < rows["step"]["metrics"]["mfu"] < 1 and rows["step"]["metrics"]["sampler_gap"] < 0.1
     assert rows["transformers' step"]["metrics"]["tokens"] == rows["step"]["metrics"]["tokens"]

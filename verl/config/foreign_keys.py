@@ -131,16 +131,19 @@ _NO_EFFECT = {
         *keys_under(_MODELS, "mtp.*"),
     ],
     "the sampler's log-probabilities are always kept": keys_under(_ROLLOUT, "calculate_log_probs logprobs_mode"),
-    "the engine shares the trainer's devices, split by tensor_model_parallel_size alone": [
+    "trainer.v1.trainer_mode says whose devices sample, and only tensor_model_parallel_size splits an engine": [
         f"{_A}.hybrid_engine",
-        *keys_under(_ROLLOUT, "nnodes n_gpus_per_node disaggregation.*"),
+        *keys_under("trainer.v1.separate_async", "hybrid_rollout.* enable_switch"),
+        *keys_under(_ROLLOUT, "disaggregation.*"),
         *keys_under(_ROLLOUT, "data_parallel_size expert_parallel_size pipeline_model_parallel_size"),
     ],
-    "every step samples anew, and waits for all its episodes": [
-        *keys_under(_ROLLOUT, "over_sample_rate skip_rollout skip_dump_dir"),
-        *keys_under("trainer", "use_v1 v1.* use_legacy_worker_impl"),
-        "skip.*",
+    "every step samples anew": [*keys_under(_ROLLOUT, "skip_rollout skip_dump_dir"), "skip.*"],
+    "there is one trainer, and trainer.v1.trainer_mode says which episodes it waits for": [
+        f"{_ROLLOUT}.over_sample_rate",
+        *keys_under("trainer", "use_v1 use_legacy_worker_impl"),
+        *keys_under("trainer.v1", "sync.* sampler.sampler_kwargs.* sampler.sync_refill_failed_groups"),
     ],
+    "the sampler is sent the weights after each step": ["trainer.v1.separate_async.parameter_sync_step"],
     "the driver runs and scores every episode itself": [
         *keys_under((f"{_ROLLOUT}.agent", "reward", "reward_model"), "num_workers"),
         *keys_under("reward_model", "launch_reward_fn_async use_reward_loop"),

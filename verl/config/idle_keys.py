@@ -21,10 +21,28 @@ def why_idle(key: str, config: Config) -> str | None:
     launching = keys_under(
         f"{_A}.rollout", "python engine_args tensor_model_parallel_size free_cache_engine weight_update"
     )
-    serving = keys_under(f"{_A}.rollout", "urls weights_dir timeout")
+    serving = keys_under(f"{_A}.rollout", "urls weights_dir")
+    mode = trainer.v1
     has_teacher = config.distillation.enabled
     rules = [
         *_distillation_rules(config),
+        (not mode.is_async, ["trainer.v1.sampler.*"], "trainer.v1.trainer_mode is sync"),
+        (
+            mode.trainer_mode != "colocate_async",
+            ["*.colocate_async.*"],
+            "trainer.v1.trainer_mode is not colocate_async",
+        ),
+        (
+            not mode.has_separate_samplers,
+            ["*.separate_async.*", *keys_under(f"{_A}.rollout", "nnodes n_gpus_per_node")],
+            "trainer.v1.trainer_mode is not separate_async",
+        ),
+        (
+            mode.is_async and mode.sampler.max_off_policy_threshold != 0,
+            ["trainer.deterministic"],
+            "a step trains on whichever groups finish first",
+        ),
+        (not (rollout.uses_servers or mode.is_async), [f"{_A}.rollout.timeout"], "no server samples"),
         (
             not config.uses_critic,
             ["critic.*", "*.critic_warmup"],

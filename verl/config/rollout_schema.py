@@ -6,7 +6,18 @@ from pathlib import Path
 from typing import Literal
 
 from verl.config.declarations import Trait, section, setting
-from verl.config.values import Arguments, Count, Fraction, NonNegative, NonNegativeInt, Positive, Share, Text, TextList
+from verl.config.values import (
+    Arguments,
+    Count,
+    DeviceCount,
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    Share,
+    Text,
+    TextList,
+)
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,11 @@ class RolloutConfig(LogProbConfig):
     )
     weights_dir: Text | None = setting(None, "where a server's new weights go; null: a temporary folder")
     max_sampler_gap: Positive | None = setting(None, "above this the run stops; null: 0.2 in bfloat16, 0.01 in float32")
-    timeout: Positive = setting(1800, "seconds a request to a server")
+    timeout: Positive = setting(
+        1800, "seconds a request to a server; in asynchronous training, seconds with no progress"
+    )
+    nnodes: NonNegativeInt = setting(0, "machines that sample under separate_async; 0 is one", Trait.RL_ONLY)
+    n_gpus_per_node: DeviceCount = setting("${trainer.n_gpus_per_node}", "and the devices of each", Trait.RL_ONLY)
 
     @property
     def uses_servers(self) -> bool:

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from verl.config.declarations import Except, Trait, setting
+from verl.config.declarations import Except, Trait, section, setting
 from verl.config.values import (
     Count,
     DeviceCount,
+    NonNegative,
     NonNegativeInt,
     Positive,
     Share,
@@ -44,6 +45,43 @@ class GuardConfig:
     lr_factor: Share = setting(0.3, "what a rollback multiplies both learning rates by")
     kl_factor: Annotated[float, Field(ge=1, allow_inf_nan=False)] = setting(2.0, "and the KL weight")
     max_rollbacks: NonNegativeInt = setting(3, "after these the run stops")
+
+
+@dataclass(frozen=True)
+class StalenessConfig:
+    max_off_policy_threshold: NonNegativeInt | None = setting(
+        8, "steps from a group's start to its training, at most; 0 trains as sync does; null: no limit"
+    )
+    max_off_policy_strategy: Literal["wait", "drop"] = setting(
+        "wait", "for a group at that limit; or drop it, and ask its question again"
+    )
+
+
+@dataclass(frozen=True)
+class AheadConfig:
+    num_warmup_batches: NonNegative = setting(1, "batches that are under way beyond the step's own")
+
+
+@dataclass(frozen=True)
+class AsyncConfig:
+    trainer_mode: Literal["sync", "colocate_async", "separate_async"] = setting(
+        "sync", "sync, colocate_async or separate_async"
+    )
+    sampler: StalenessConfig = section()
+    colocate_async: AheadConfig = section()
+    separate_async: AheadConfig = section()
+
+    @property
+    def is_async(self) -> bool:
+        return self.trainer_mode != "sync"
+
+    @property
+    def has_separate_samplers(self) -> bool:
+        return self.trainer_mode == "separate_async"
+
+    @property
+    def batches_ahead(self) -> float:
+        return (self.separate_async if self.has_separate_samplers else self.colocate_async).num_warmup_batches
 
 
 @dataclass(frozen=True)
@@ -102,7 +140,12 @@ class TrainerConfig:
         None, "whole checkpoints, besides the best and the guard's; null keeps all"
     )
     keep_best: bool = setting(True, "also save, and keep, the step with the best validation score")
+    v1: AsyncConfig = section(meaning="see docs/asynchronous.md")
 
     @property
     def workers(self) -> int:
         return self.nnodes * self.n_gpus_per_node
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.workers > 1 or self.v1.has_separate_samplers

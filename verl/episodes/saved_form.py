@@ -97,7 +97,7 @@ def _result_to_json(trajectory: Trajectory) -> dict[str, Any]:
         "grades": trajectory.grades,
         "stop_reason": trajectory.stop_reason,
         "limit_key": trajectory.limit_key,
-        "spans": trajectory.spans,
+        "spans": [[*span[:4], *span.resumed] for span in trajectory.spans],
         "tokens": {author.value: trajectory.tokens_by(author) for author in Author},
         "turn_tokens": [span.end - span.start for span in trajectory.spans if span.author is Author.POLICY],
     }
@@ -127,7 +127,9 @@ def _read_segments(row: Json) -> list[Segment]:
 
 def _read_spans(row: Json) -> list[Span]:
     if "spans" in row:
-        return [Span(Author(author), *rest) for author, *rest in row["spans"]]
+        return [
+            Span(Author(each[0]), *each[1:4])._replace(resumed=tuple(map(tuple, each[4:]))) for each in row["spans"]
+        ]
     # Version 1 saved only counts of tokens. So every length is right, and all replies stand before the first turn.
     counts = [each for each in row["tokens"].items() if each[0] not in (Author.POLICY, Author.CARRIED)]
     counts += [(Author.POLICY, count) for count in row["turn_tokens"]]

@@ -21,6 +21,15 @@ class Span(NamedTuple):
     start: int
     end: int
     version: int | None = None  # of the weights that sampled it: the optimizer steps that they had taken
+    resumed: tuple[tuple[int, int], ...] = ()  # after each interruption: the tokens so far, and the next version
+
+    @property
+    def versions(self) -> list[int | None]:
+        """One for each token."""
+        versions = [self.version] * (self.end - self.start)
+        for done, version in self.resumed:
+            versions[done:] = [version] * len(versions[done:])
+        return versions
 
 
 @dataclass
@@ -34,11 +43,16 @@ class Segment:
     opening: str | None = None  # if the context was rewritten: as text, what follows the prompt before its first turn
 
     def append(
-        self, author: Author, ids: Sequence[int], log_probs: Sequence[float] = (), version: int | None = None
+        self,
+        author: Author,
+        ids: Sequence[int],
+        log_probs: Sequence[float] = (),
+        version: int | None = None,
+        resumed: tuple[tuple[int, int], ...] = (),
     ) -> None:
         if len(log_probs) != (len(ids) if author is Author.POLICY else 0):
             raise ValueError("policy tokens, and no others, come with one log-probability each")
-        self.spans.append(Span(author, len(self.ids), len(self.ids) + len(ids), version))
+        self.spans.append(Span(author, len(self.ids), len(self.ids) + len(ids), version, resumed))
         self.ids.extend(ids)
         self.log_probs.extend(log_probs)
 

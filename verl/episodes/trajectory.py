@@ -189,6 +189,11 @@ class Sampled(Trajectory):
         return [value for segment in self.own_segments for value in segment.log_probs]
 
     @property
+    def versions(self) -> list[int | None]:
+        """Of the weights that sampled each token of its own turns."""
+        return [version for segment in self.own_segments for span in segment.policy_spans for version in span.versions]
+
+    @property
     def prompt_length(self) -> int:
         return self.segments[0].prompt_length
 

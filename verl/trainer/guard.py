@@ -57,8 +57,13 @@ class Guard:
             return math.inf
         return min(max(config.healthy_grad_norm, 10 * usual), max(config.max_grad_norm, 3 * usual))
 
-    def observe(self, step: int, metrics: Mapping[str, float], steps_left: int, reward_is_moving: bool) -> Verdict:
-        """`reward_is_moving` says that a schedule or a curriculum could explain a fall by itself."""
+    def observe(
+        self, step: int, metrics: Mapping[str, float], steps_left: int, reward_is_moving: bool, lag: int = 0
+    ) -> Verdict:
+        """`reward_is_moving` says that a schedule or a curriculum could explain a fall by itself.
+
+        The episodes may be from the weights of `lag` steps ago.
+        """
         state, config = self.state, self._config
         evidence = self._alarms(metrics)
         fall = self._fall(metrics, evidence)
@@ -83,7 +88,7 @@ class Guard:
         state.alarms = list(evidence)
         if not is_bad:
             self._remember(metrics, _SMOOTHING if reward_is_moving else _REWARD_HISTORY)
-        wants_checkpoint = config.mode == "act" and self._move_points(step, steps_left)
+        wants_checkpoint = config.mode == "act" and self._move_points(step, steps_left, lag)
         return Verdict(evidence, new_alarms, wants_checkpoint, collapsed=state.strikes >= config.patience)
 
     def correct(self, saved_state: dict[str, Any]) -> None:
@@ -179,12 +184,12 @@ class Guard:
                 kept = rewards_kept if name == REWARD else _RECENT
                 self.state.history[name] = [*self.state.history.get(name, []), value][-kept:]
 
-    def _move_points(self, step: int, steps_left: int) -> bool:
+    def _move_points(self, step: int, steps_left: int, lag: int) -> bool:
         """A step's metrics describe the weights before its update, so only later steps can vouch for a checkpoint."""
         state, patience = self.state, self._config.patience
         if state.strikes:
             state.candidate = None
-        elif state.candidate and step - state.candidate >= patience and state.healthy_streak >= 2:
+        elif state.candidate and step - lag - state.candidate >= patience and state.healthy_streak >= 2:
             state.point, state.candidate = state.candidate, None
         if not state.healthy_streak or state.candidate or steps_left <= patience:
             return False

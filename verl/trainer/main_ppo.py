@@ -89,7 +89,7 @@ def check_models(inputs: RunInputs, folder: RunFolder) -> tuple[RunInputs, Check
     if config.trainer.val_only:
         return inputs, None
     check_teacher(config)
-    if config.trainer.workers == 1:
+    if not config.trainer.uses_ray:
         # A model that is too large for the device is often so for the disk, and another disk would not help.
         with redirect_stderr(io.StringIO()):
             fitted_here(config, resolve_budget(config, len(inputs.train_questions)))

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import count, takewhile
 from statistics import fmean
@@ -52,7 +52,9 @@ class Supervisor:
         schedule: Schedule,
         rewards: RewardManager,
         stateful: Mapping[str, Stateful],
+        on_rollback: Callable[[], None] | None = None,
     ) -> None:
+        self._on_rollback = on_rollback
         self._config = config
         self._folder = folder
         self._schedule = schedule
@@ -217,7 +219,8 @@ class Supervisor:
         mode = self._config.guard.mode
         if mode == "disable":
             return False, None
-        verdict = guard.observe(step, step_state.metrics, self._total - step, step <= self._reward_moves_until)
+        is_moving = step <= self._reward_moves_until
+        verdict = guard.observe(step, step_state.metrics, self._total - step, is_moving, step_state.lag)
         if verdict.blames_the_data:
             action = (
                 "the restored weights score as low, so the data or the retriever has changed; the correction is undone"
@@ -246,6 +249,8 @@ class Supervisor:
         """The step count is not rewound, so the log keeps the collapse, and its batches are not repeated."""
         guard, point = self._guard, self._guard.state.point or 0
         self._checkpointer.restore(self._folder.checkpoint(point), only=_ROLLED_BACK)
+        if self._on_rollback:
+            self._on_rollback()
         guard.correct(checkpoints.read_manifest(self._folder.checkpoint(point))["parts"]["guard"])
         corrections = f"learning rates x {guard.state.lr_scale:.3g}"
         corrections += f" and the KL weight x {guard.state.kl_scale:.3g}" if self._config.uses_reference else ""

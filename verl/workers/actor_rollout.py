@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from functools import partial
 
@@ -12,13 +13,14 @@ from verl.protocol import DataProto
 from verl.workers.interface import Workers
 from verl.workers.rollout.pool import Sampler, SamplerPool, make_sampler
 from verl.workers.rollout.servers import Placement
-from verl.workers.rollout.single_turn import run_episodes, single_turn_episode
+from verl.workers.rollout.single_turn import QUEUE, run_episodes, single_turn_episode
 from verl.workers.worker_group import WorkerGroup
 
 
 class ActorRollout(ABC):
     workers: Workers
     pool: SamplerPool
+    reclaim: Callable[[], None] | None = None  # takes the engine back from one who keeps it between steps
 
     @abstractmethod
     def send_weights(self) -> None:
@@ -31,8 +33,12 @@ class ActorRollout(ABC):
 
     def generate_sequences(self, prompts: DataProto) -> DataProto:
         """One turn for each prompt, and no tools."""
+        run_episode = partial(single_turn_episode, budget=self.workers.budget)
+        if queue := prompts.meta_info.get(QUEUE):
+            finished: DataProto = queue(prompts, run_episode)
+            return finished
         with self.sampling() as engine:
-            asyncio.run(run_episodes(engine, prompts, partial(single_turn_episode, budget=self.workers.budget)))
+            asyncio.run(run_episodes(engine, prompts, run_episode))
         return prompts
 
     def close(self) -> None:
@@ -57,5 +63,5 @@ class LocalActorRollout(ActorRollout):
         workers = self.workers
         workers.offload()
         if self.pool.version is None or self._sent_changes != workers.actor_changes:
-            self.pool.load_weights(workers.actor_weights(), workers.learners["actor"].steps)
+            self.pool.load_weights(workers.actor_weights(), workers.actor_version())
             self._sent_changes = workers.actor_changes

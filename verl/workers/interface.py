@@ -33,6 +33,10 @@ class Workers(ABC):
     roles: tuple[Role, ...]
 
     @abstractmethod
+    def actor_version(self) -> int:
+        """The optimizer steps that the actor's weights have taken."""
+
+    @abstractmethod
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]: ...
 
     @abstractmethod

@@ -22,10 +22,13 @@ _CONCURRENT_TURNS = 100_000
 _LOCAL_OBJECT_STORE_BYTES = 2 * 10**9  # rows and log-probabilities are small; Ray's default is 30% of all memory
 
 
-def start_workers(trainer: TrainerConfig, cleanup: ExitStack) -> list[Any]:
-    """Start the workers in rank order, a node at a time. `cleanup` ends them, and Ray too if it was started here."""
+def start_workers(trainer: TrainerConfig, others: int, cleanup: ExitStack) -> list[Any]:
+    """Start the workers in rank order, a node at a time. `cleanup` ends them, and Ray too if it was started here.
+
+    A Ray that is started here has room for `others` more.
+    """
     if not ray.is_initialized():
-        _connect(trainer)
+        _connect(trainer, others)
         cleanup.callback(ray.shutdown)
     each = {"CPU": 1, "GPU": 1} if uses_gpus(trainer) else {"CPU": 1}
     per_node = dict.fromkeys(each, trainer.n_gpus_per_node)
@@ -67,7 +70,7 @@ def on_loopback() -> Iterator[None]:
         yield
 
 
-def _connect(trainer: TrainerConfig) -> None:
+def _connect(trainer: TrainerConfig, others: int) -> None:
     if joins_cluster(trainer):
         try:
             ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.WARNING)
@@ -85,8 +88,8 @@ def _connect(trainer: TrainerConfig) -> None:
         with on_loopback(), patch("ray._private.node.Node.start_api_server"):
             ray.init(
                 "local",
-                num_cpus=trainer.n_gpus_per_node,
-                object_store_memory=_LOCAL_OBJECT_STORE_BYTES,
+                num_cpus=trainer.n_gpus_per_node + others,
+                object_store_memory=None if others else _LOCAL_OBJECT_STORE_BYTES,  # Weights pass through it.
                 include_dashboard=False,
                 logging_level=logging.WARNING,
             )

@@ -35,6 +35,9 @@ class RayWorkerGroup(Workers):
         """`function(worker_group, *arguments)` in each worker."""
         return self._ranks.each("call", [(function, *arguments)] * self._size)
 
+    def actor_version(self) -> int:
+        return int(self.on_every_rank(WorkerGroup.actor_version)[0])
+
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
         return self._predict(WorkerGroup.compute_log_prob, rows)
 

@@ -1,7 +1,7 @@
 """The sampler pool over several devices, alone or beside the learner."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ class RaySamplerPool:
         ranks.each("start_sampling")
         samplers = [rank for rank, placement in enumerate(ranks.placements) if placement.samples]
         try:
-            yield Replicas([_RemoteEngine(ranks.workers[rank], rank) for rank in samplers])
+            yield Replicas([_RemoteEngine(ranks.workers[rank], f"{ranks.kind} {rank}") for rank in samplers])
         except WorkerFailure:
             ranks.has_stopped = True
             raise
@@ -51,10 +51,33 @@ class RayActorRollout(ActorRollout):
         self._ranks.each("send_weights")
 
 
+class SeparateActorRollout(ActorRollout):
+    """The pool has devices of its own, and weights reach it through Ray's object store."""
+
+    def __init__(self, learners: Ranks, workers: RayWorkerGroup, samplers: Ranks) -> None:
+        self._learners, self._samplers = learners, samplers
+        self.workers = workers
+        self.pool = RaySamplerPool(samplers)
+
+    def send_weights(self) -> None:
+        """The pool samples on until the new weights have arrived."""
+        if published := self._learners.each("publish_weights")[0]:
+            self._samplers.each("fetch_weights", [published] * len(self._samplers.workers))
+            if self.reclaim:
+                self.reclaim()
+
+    def sampling(self) -> AbstractContextManager[Engine]:
+        self.send_weights()
+        if self.reclaim:
+            self.reclaim()
+        self._samplers.each("load_fetched_weights")
+        return self.pool.sampling()
+
+
 @dataclass(frozen=True)
 class _RemoteEngine:
     worker: Any
-    rank: int
+    name: str
 
     async def generate(self, request: Request) -> Completion:
         return request.streamed(await self._result(self.worker.generate.remote(replace(request, on_token=None))))
@@ -65,8 +88,11 @@ class _RemoteEngine:
     async def finish(self, episode: EpisodeKey) -> None:
         await self._result(self.worker.pace.remote("finish", episode))
 
+    async def interrupt(self) -> None:
+        await self._result(self.worker.interrupt.remote())
+
     async def _result(self, reply: Any) -> Any:
         try:
             return await reply
         except RayError as error:
-            raise explained(error, self.rank) from None
+            raise explained(error, self.name) from None

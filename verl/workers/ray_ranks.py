@@ -12,7 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from verl.config import Budget, Config
 from verl.console import say
-from verl.errors import UserError, WorkerFailure
+from verl.errors import UserError, WorkerFailure, stalled
 from verl.preflight.machine import joins_cluster, uses_gpus
 from verl.workers.memory_fit import MemoryPlan
 from verl.workers.ray_cluster import has_thread_count, start_workers
@@ -22,11 +22,19 @@ _SECONDS_FOR_OTHERS_TO_FAIL = 3
 
 
 class Ranks:
-    def __init__(self, config: Config, budget: Budget, models: dict[str, bool] | None, for_rl: bool = False) -> None:
-        """`models` says which the learner has beside the actor. With None, the workers only sample."""
+    def __init__(
+        self, config: Config, budget: Budget, models: dict[str, bool] | None, for_rl: bool = False, others: int = 0
+    ) -> None:
+        """`models` says which the learner has beside the actor. With None, the workers only sample.
+
+        `others` counts the workers of the run's other side, if its samplers are separate.
+        """
         trainer, config = config.trainer, _with_absolute_paths(config)
+        self.kind = "sampler" if others and models is None else "worker"
+        self._timeout: float | None = None
+        on_node = trainer.n_gpus_per_node + (0 if joins_cluster(trainer) else others)
         with ExitStack() as cleanup:
-            self.workers = start_workers(trainer, cleanup)
+            self.workers = start_workers(trainer, others, cleanup)
             if joins_cluster(trainer):
                 self._check_nodes(config, Path(trainer.default_local_dir).expanduser().resolve() if for_rl else None)
             places = self._results([worker.locate.remote() for worker in self.workers])
@@ -35,14 +43,18 @@ class Ranks:
             rendezvous = meeting_place.as_uri() if trainer.nnodes == 1 else f"tcp://{places[0][0]}:{places[0][1]}"
             is_set = has_thread_count(trainer)
             config = replace(config, trainer=replace(trainer, device="cuda" if uses_gpus(trainer) else "cpu"))
-            memories = self.each("join", [(config, rank, rendezvous, is_set) for rank in range(trainer.workers)])
-            say(f"devices: {trainer.workers} x {memories[0][0]}")
+            memories = self.each(
+                "join", [(config, rank, rendezvous, is_set, on_node) for rank in range(trainer.workers)]
+            )
+            say(f"{'samplers' if self.kind == 'sampler' else 'devices'}: {trainer.workers} x {memories[0][0]}")
             if for_rl:
                 config = MemoryPlan(config, budget, config.trainer.device).fitted(min(size for _, size in memories))
             self.placements = self._place_servers(config, [gpu for _, _, gpu in places])
             self.dtype = self.each("load", [(config, budget, place, models) for place in self.placements])[0]
             self._cleanup = cleanup.pop_all()
         self.has_stopped = False
+        if self.kind == "sampler":  # Its calls are short, unlike a learner's.
+            self._timeout = config.actor_rollout_ref.rollout.timeout
 
     def close(self) -> None:
         if not self.has_stopped:
@@ -79,7 +91,10 @@ class Ranks:
         pending = replies
         try:
             while pending:
-                ready, pending = ray.wait(pending)
+                ready, pending = ray.wait(pending, timeout=self._timeout)
+                if not ready:
+                    self.has_stopped = True
+                    raise stalled(f"{self.kind} {replies.index(pending[0])} has not answered", self._timeout or 0)
                 ray.get(ready)
         except RayError:
             self.has_stopped = True
@@ -87,7 +102,7 @@ class Ranks:
             errors = [(replies.index(reply), error) for reply in ready if (error := _error_of(reply))]
             # The ranks that only lost a peer report a RuntimeError, which is not the cause.
             rank, cause = min(errors, key=lambda each: isinstance(getattr(each[1], "cause", None), RuntimeError))
-            raise explained(cause, rank) from None
+            raise explained(cause, f"{self.kind} {rank}") from None
         return list(ray.get(replies))
 
 
@@ -99,11 +114,11 @@ def _error_of(reply: Any) -> RayError | None:
     return None
 
 
-def explained(error: RayError, rank: int) -> Exception:
+def explained(error: RayError, worker: str) -> Exception:
     if isinstance(error, RayTaskError) and isinstance(error.cause, UserError | OSError):
         return error.cause
     verb = "failed" if isinstance(error, RayTaskError) else "died"
-    return WorkerFailure(f"worker {rank} {verb}; the same command resumes from the last checkpoint. {error}")
+    return WorkerFailure(f"{worker} {verb}; the same command resumes from the last checkpoint. {error}")
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from verl.config import Budget, Config
 from verl.data.tokenizer import Tokenizer
-from verl.engine import Completion, Engine, Paced, Request
+from verl.engine import Completion, Engine, Interruptible, Paced, Request
 from verl.errors import UserError, WorkerFailure
 from verl.models.loading import choose_device
 from verl.models.out_of_memory import explaining_out_of_memory
@@ -57,12 +57,14 @@ class RayWorker:
                 "set trainer.default_local_dir to a folder that all nodes share"
             )
 
-    async def join(self, config: Config, rank: int, rendezvous: str, has_thread_count: bool) -> tuple[str, float]:
-        """Returns the device's name, and its bytes of memory."""
+    async def join(
+        self, config: Config, rank: int, rendezvous: str, has_thread_count: bool, on_node: int
+    ) -> tuple[str, float]:
+        """Returns the device's name, and its bytes of memory. `on_node` workers share the node's."""
         # Ray sets the variable to 1 where nobody else has, so any other number is the user's too.
         if not has_thread_count and os.environ.get("OMP_NUM_THREADS", "1") == "1":
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-            torch.set_num_threads(max(1, cores // config.trainer.n_gpus_per_node))
+            torch.set_num_threads(max(1, cores // on_node))
         # Left to itself, gloo looks up the host's name, which can ask a name server.
         if rendezvous.startswith(("file:", "tcp://127.")) and "lo" in dict(socket.if_nameindex()).values():
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -72,7 +74,7 @@ class RayWorker:
         name = (
             torch.cuda.get_device_name() if self._device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
         )
-        return name, device_memory(self._device, config.trainer.n_gpus_per_node)
+        return name, device_memory(self._device, on_node)
 
     async def make_weights_folder(self, config: Config) -> Path:
         self._weights_folder = weights_folder(config)
@@ -88,7 +90,9 @@ class RayWorker:
         if models is None:
             self._pool = pool = InferencePool(config, budget, tokenizer, placement)
             return pool.dtype
-        mesh = init_device_mesh(self._device.type, (dist.get_world_size(),))
+        size = dist.get_world_size()
+        mesh = init_device_mesh(self._device.type, (size,)) if size > 1 else None
+        self._published_changes: int | None = None
         self._group = WorkerGroup(config, budget, tokenizer, mesh=mesh, **models)
         self._actor_rollout = LocalActorRollout(self._group, config, tokenizer, placement)
         self._pool = self._actor_rollout.pool
@@ -97,6 +101,30 @@ class RayWorker:
     async def send_weights(self) -> None:
         with explaining_out_of_memory():
             self._actor_rollout.send_weights()
+
+    async def publish_weights(self) -> tuple[dict[str, Any], int] | None:
+        """References into Ray's object store from the first rank, and the version. None if nothing has changed."""
+        group, references = self._group, {}
+        if self._published_changes == group.actor_changes:
+            return None
+        self._published_changes = group.actor_changes
+        with explaining_out_of_memory():
+            for name, weight in group.actor_weights():
+                if dist.get_rank() == 0:
+                    # A server may rescale a norm's weights, which must not be rounded twice.
+                    sent = weight.to(group.dtype) if weight.dim() > 1 else weight
+                    references[name] = ray.put(sent.to("cpu", copy=True))
+        return references, group.actor_version()
+
+    async def fetch_weights(self, references: dict[str, Any], version: int) -> None:
+        """Into the host's memory, while sampling goes on."""
+        self._fetched = {name: await reference for name, reference in references.items()}, version
+
+    async def load_fetched_weights(self) -> None:
+        assert isinstance(self._pool, InferencePool)
+        weights, version = self._fetched
+        with explaining_out_of_memory():
+            self._pool.load_weights(weights.items(), version)
 
     async def close(self) -> None:
         self._pool.close()
@@ -113,6 +141,10 @@ class RayWorker:
     async def pace(self, method: str, argument: Any) -> None:
         if isinstance(self._engine, Paced):
             await getattr(self._engine, method)(argument)
+
+    async def interrupt(self) -> None:
+        if isinstance(self._engine, Interruptible):
+            await self._engine.interrupt()
 
     async def start_sampling(self) -> None:
         self._engine = self._sampling.enter_context(self._pool.sampling())

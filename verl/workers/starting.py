@@ -1,6 +1,7 @@
 """Starting the workers that a configuration asks for: in this process, or under Ray."""
 
 import gc
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from verl.console import say
 from verl.data.tokenizer import Tokenizer
 from verl.errors import UserError
 from verl.models.loading import TUNED_MODEL_TYPES, choose_device, choose_dtype, load_model_config, why_plain
+from verl.preflight.machine import sampler_devices
 from verl.workers.actor_rollout import ActorRollout, LocalActorRollout
 from verl.workers.memory_fit import MemoryPlan, device_memory
 from verl.workers.rollout.pool import InferencePool
@@ -85,8 +87,10 @@ def start_actor_rollout(config: Config, budget: Budget, tokenizer: Tokenizer, *,
         "teacher": for_rl and config.distillation.enabled,
     }
     check_architecture(config, budget)
-    print_device(config)
     gc.collect()  # reference cycles can keep earlier models and their optimizer alive
+    if for_rl and config.trainer.v1.has_separate_samplers:
+        return _start_apart(config, budget, models)
+    print_device(config)
     if config.trainer.workers == 1:
         config = fitted_here(config, budget) if for_rl else config
         return LocalActorRollout(WorkerGroup(config, budget, tokenizer, mesh=None, **models), config, tokenizer)
@@ -96,6 +100,24 @@ def start_actor_rollout(config: Config, budget: Budget, tokenizer: Tokenizer, *,
 
     ranks = Ranks(config, budget, models, for_rl)
     return RayActorRollout(ranks, RayWorkerGroup(ranks, budget, critic=critic))
+
+
+def _start_apart(config: Config, budget: Budget, models: dict[str, bool]) -> ActorRollout:
+    from verl.workers.ray_group import RayWorkerGroup
+    from verl.workers.ray_pool import SeparateActorRollout
+    from verl.workers.ray_ranks import Ranks
+
+    policy, sampling = config.actor_rollout_ref, sampler_devices(config)
+    no_servers = replace(policy, rollout=replace(policy.rollout, name="native"))
+    with ExitStack() as on_failure:
+        learners = Ranks(replace(config, actor_rollout_ref=no_servers), budget, models, True, sampling.workers)
+        on_failure.callback(learners.close)
+        model = replace(policy.model, dtype="bfloat16" if learners.dtype == torch.bfloat16 else "float32")
+        awake = replace(policy, model=model, rollout=replace(policy.rollout, free_cache_engine=False))
+        own = replace(config, trainer=sampling, actor_rollout_ref=awake)
+        samplers = Ranks(own, budget, models=None, others=config.trainer.workers)
+        on_failure.pop_all()
+    return SeparateActorRollout(learners, RayWorkerGroup(learners, budget, critic=models["critic"]), samplers)
 
 
 def start_samplers(config: Config, budget: Budget, tokenizer: Tokenizer) -> "InferencePool | RaySamplerPool":

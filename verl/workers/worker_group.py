@@ -121,6 +121,9 @@ class WorkerGroup(Workers):
     def actor_weights(self) -> Weights:
         return whole_weights(self.learners["actor"].model.module, self.device)
 
+    def actor_version(self) -> int:
+        return self.learners["actor"].steps
+
     def compute_log_prob(self, rows: Sequence[Row]) -> list[Tensor]:
         self._offloader.keep_only("actor")
         return self.learners["actor"].model.predict(rows, self._scoring_limits["actor"], "log_probs")

@@ -35,6 +35,11 @@ _CURVES = {
     "Response length, tokens": "response_length/mean",
     "Searches an episode": "env/number_of_valid_search",
     "Share of questions with an advantage": "critic/groups_with_advantage",
+    "Staleness, mean, in optimizer steps": "async/staleness_mean",
+    "Staleness, most": "async/staleness_max",
+    "Dropped groups": "async/dropped_groups",
+    "The learner's idle share": "async/learner_idle_share",
+    "The sampler's idle share": "async/sampler_idle_share",
 }
 _GUARD_ACTIONS = ("rollback", "skip", "stop", "collapse", "baseline")
 

@@ -237,7 +237,9 @@ actor_rollout_ref:
     weight_update: auto                # reload or restart; auto restarts only vLLM on a CPU
     weights_dir: null                  # where a server's new weights go; null: a temporary folder
     max_sampler_gap: null              # above this the run stops; null: 0.2 in bfloat16, 0.01 in float32
-    timeout: 1800                      # seconds a request to a server
+    timeout: 1800                      # seconds a request to a server; in asynchronous training, seconds with no progress
+    nnodes: 0                          # machines that sample under separate_async; 0 is one
+    n_gpus_per_node: ${trainer.n_gpus_per_node}  # and the devices of each
   ref:
     log_prob_micro_batch_size: null    # rows a pass without gradients, over all workers
     log_prob_micro_batch_size_per_gpu: null  # the same for one worker
@@ -453,3 +455,12 @@ trainer:
   inherit_settings: true               # the prompts, budgets, tools and retriever that the model recorded are the defaults
   max_actor_ckpt_to_keep: null         # whole checkpoints, besides the best and the guard's; null keeps all
   keep_best: true                      # also save, and keep, the step with the best validation score
+  v1:                                  # see docs/asynchronous.md
+    trainer_mode: sync                 # sync, colocate_async or separate_async
+    sampler:
+      max_off_policy_threshold: 8      # steps from a group's start to its training, at most; 0 trains as sync does; null: no limit
+      max_off_policy_strategy: wait    # for a group at that limit; or drop it, and ask its question again
+    colocate_async:
+      num_warmup_batches: 1            # batches that are under way beyond the step's own
+    separate_async:
+      num_warmup_batches: 1            # batches that are under way beyond the step's own

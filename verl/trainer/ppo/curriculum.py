@@ -40,6 +40,7 @@ class Curriculum:
         self._recycled_per_step = math.ceil(config.data.recycle_share * self._batch_size)
         self._by_key = dict(zip(self._keys, questions, strict=False))
         self._waiting: dict[str, int] = {}  # questions whose group was flat, each with the step at which it was
+        self._returning: set[str] = set()  # those whose second try is still under way
         self._difficulties = [self._difficulty(each) for each in questions if self._config.by and not self._measures]
         if self._measures and self._config.pass_rates and questions:
             self.observe([each for batch in read_episodes(Path(self._config.pass_rates)).values() for each in batch])
@@ -53,18 +54,29 @@ class Curriculum:
         progress = (step - 1) / self._config.steps
         return start + (1 - start) * progress if self._config.by and progress < 1 else 1.0
 
-    def at_step(self, step: int) -> list[Question]:
-        """Questions that return take the last places, whose own questions come up again in the next epoch."""
+    def at_step(self, step: int, now: int | None = None) -> list[Question]:
+        """Questions that return take the last places, whose own questions come up again in the next epoch.
+
+        A batch that is drawn ahead of its step has those that return `now`.
+        """
         scheduled = self._scheduled(step)
         taken = set(map(id, scheduled))
-        returning = [question for key in self._due(step) if id(question := self._by_key[key]) not in taken]
+        due = self._due(step if now is None else now)
+        returning = [question for key in due if id(question := self._by_key[key]) not in taken]
         return [*scheduled[: self._batch_size - len(returning)], *returning]
 
-    def recycle(self, step: int, trajectories: Sequence[Episode]) -> None:
+    def size_at(self, step: int) -> int:
+        """How many questions `at_step` gives, if none returns."""
+        earlier = 0 if self.share(step) < 1 else (step - 1) % self.per_epoch * self._batch_size
+        return min(self._batch_size, len(self._questions) - earlier)
+
+    def recycle(self, step: int, trajectories: Sequence[Episode], under_way: Sequence[Question] = ()) -> None:
         """A question that was not solved, and whose group taught nothing, gets one more try."""
-        returned = self._due(step)
-        for key in returned:
+        due = self._due(step)
+        for key in due:
             del self._waiting[key]
+        returned = self._returning | set(due)
+        self._returning = returned & set(map(_key, under_way)) if returned else set()
         for group in grouped(trajectories) if self._recycled_per_step else ():
             key = _key(group[0].question)
             if key not in returned and is_flat(group) and answer_score(group[0], self._metric) < 1:

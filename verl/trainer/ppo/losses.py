@@ -19,6 +19,7 @@ from verl.trainer.ppo.policy_losses import LOSSES, Tokens, llds
 
 Tensors = Mapping[str, Tensor]
 
+FRESH = "fresh_share"  # 1 at the tokens that the present weights sampled, if there are others
 _LEAST_WEIGHT = 1e-10  # verl's, under the logarithm of a weight that may be 0
 
 
@@ -62,6 +63,8 @@ class ActorLoss:
             "entropy_loss": outputs["entropy"],
             "sampler_gap": (trainers - inputs["sampler_log_probs"]).abs(),
         }
+        if FRESH in inputs:  # Older weights sampled the other tokens, and are meant to differ.
+            metrics |= {"sampler_gap": metrics["sampler_gap"] * inputs[FRESH], FRESH: inputs[FRESH]}
         if config.llds_coef:
             metrics["llds_loss"] = llds(tokens)
             loss = loss + config.llds_coef * metrics["llds_loss"]

@@ -49,6 +49,7 @@ class StepState:
     lr_scale: float = 1.0
     kl_scale: float = 1.0
     max_grad_norm: float = math.inf
+    lag: int = 0  # steps since its oldest group began
     metrics: Metrics = field(default_factory=dict)
     started: float = field(default_factory=time.perf_counter)
     _counts: Metrics = field(default_factory=dict)  # those that are reported by the second

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 from verl.config import Config
 from verl.engine import derive_seed
@@ -16,14 +17,23 @@ from verl.episodes.trajectory import (
 from verl.protocol import DataProto
 from verl.trainer.ppo.curriculum import Curriculum
 from verl.trainer.ppo.estimators import GREEDY_REWARD
+from verl.trainer.ppo.group_queue import GroupQueue
 from verl.trainer.ppo.metrics import StepState
 from verl.utils.reward_manager import OVERLONG, RewardFailure
 from verl.utils.reward_score.qa_em import JUDGE, answer_score
 
 
+class Round(NamedTuple):
+    questions: list[Question]  # to start
+    seed: int
+    groups: int  # to wait for; in asynchronous training, earlier questions' count too
+
+
 class StepBatch:
-    def __init__(self, curriculum: Curriculum, config: Config, step_state: StepState) -> None:
-        self._curriculum, self._step_state = curriculum, step_state
+    def __init__(
+        self, curriculum: Curriculum, config: Config, step_state: StepState, queue: GroupQueue | None = None
+    ) -> None:
+        self._curriculum, self._step_state, self._queue = curriculum, step_state, queue
         self._filter = config.algorithm.filter_groups
         limit = self._filter.max_num_gen_batches
         self._tries = (limit if limit > 0 else sys.maxsize) if self._filter.enable else 1
@@ -41,19 +51,20 @@ class StepBatch:
     def all_rounds(self) -> list[Episode]:
         return [trajectory for each in self._rounds for trajectory in each.episodes]
 
-    def requests(self) -> Iterator[tuple[list[Question], int]]:
-        """Questions to roll out, with their seed. The caller `add`s the scored rollouts before it asks again."""
+    def requests(self) -> Iterator[Round]:
+        """What to roll out. The caller `add`s the scored rollouts before it asks again."""
         step_state = self._step_state
         with step_state.timing("data"):
-            questions = self._curriculum.at_step(step_state.step)
+            questions = self._queue.admit(step_state) if self._queue else self._curriculum.at_step(step_state.step)
         step_state.metrics["training/epoch"] = (step_state.step - 1) // self._curriculum.per_epoch
         if (share := self._curriculum.share(step_state.step)) < 1:
             step_state.metrics["data/curriculum_share"] = share
-        self._size = len(questions)
+        self._size = self._queue.size_at(step_state.step) if self._queue else len(questions)
+        spares = []
         if (spare := (self._round_size or 0) - self._size) > 0:
             seed = derive_seed(step_state.seed, "spare")
-            questions += self._curriculum.draw(step_state.step, spare, seed, without=questions)
-        yield questions, step_state.seed
+            spares = self._curriculum.draw(step_state.step, spare, seed, without=questions)
+        yield Round(questions + spares, step_state.seed, self._size + len(spares))
         for number in range(1, self._tries):
             wanted = self._size - sum(not self._is_flat(group) for group in self._scored_groups())
             seed = derive_seed(step_state.seed, number)
@@ -62,7 +73,7 @@ class StepBatch:
                 more := self._curriculum.draw(step_state.step, self._round_size or wanted, seed, without=rollouts)
             ):
                 return
-            yield more, seed
+            yield Round(more, seed, len(more))
 
     def add(self, rollouts: DataProto) -> None:
         if (greedy := getattr(rollouts.meta_info.get("turn_settings"), "greedy_sample", None)) is not None:

@@ -21,7 +21,7 @@ from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.answer_loss import WithAnswerLoss, gold_answer_rows, with_gold_answers
 from verl.trainer.ppo.distillation import DISTILLED, TEACHER_INPUTS, teacher_inputs, to_distil
 from verl.trainer.ppo.estimators import ESTIMATORS, Estimator, Rollouts, branching, gae_with_returns
-from verl.trainer.ppo.losses import ActorLoss, CriticLoss
+from verl.trainer.ppo.losses import FRESH, ActorLoss, CriticLoss
 from verl.trainer.ppo.metrics import StepState
 from verl.trainer.ppo.mini_batches import by_trajectory, mini_batches, rows_of
 from verl.trainer.ppo.own_methods import OwnMethod, own_advantages
@@ -31,9 +31,11 @@ from verl.trainer.ppo.schedule import Schedule
 from verl.workers.interface import Workers
 
 _ACTOR_INPUTS = ("advantages", "sampler_log_probs", "old_log_probs", "ref_log_probs")
-_MORE_ACTOR_INPUTS = ("turns", "importance_weights", "accepted", "places", *TEACHER_INPUTS)
+_MORE_ACTOR_INPUTS = ("turns", "importance_weights", "accepted", "places", FRESH, *TEACHER_INPUTS)
 _CRITIC_INPUTS = ("values", "returns")
 _MAX_SAMPLER_GAP = {torch.float32: 0.01, torch.bfloat16: 0.2}
+_MOST_STALE_WEIGHT = 2.0
+_LEAST_FRESH_SHARE = 0.05  # The gap over fewer tokens would be noise.
 _SUMS = (
     *("pg_loss", "kl_loss", "llds_loss", "answer_loss", "distillation/loss", "vf_loss"),
     *("grad_norm", "skipped_updates"),
@@ -75,6 +77,10 @@ class Updater:
         per_token = data.per_token
         rows = rows_of(data)
         per_token["sampler_log_probs"] = [torch.tensor(trajectory.log_probs) for trajectory in data.trajectories]
+        if (version := data.meta_info.get("version")) is not None:
+            fresh = [torch.tensor([each == version for each in own.versions]).float() for own in data.trajectories]
+            if not all(each.all() for each in fresh):
+                per_token[FRESH] = fresh
         several_steps = len(data.episodes) > self._budget.actor_mini_batch or self._budget.actor_epochs > 1
         correction = config.algorithm.rollout_correction
         if (
@@ -149,6 +155,8 @@ class Updater:
         scale = actor.loss_scale_factor or self._config.data.max_response_length
         kl_coef = actor.kl_loss_coef * step_state.kl_scale * self._config.learns_from_rewards
         corrected = replace(actor, kl_loss_coef=kl_coef, loss_scale_factor=scale)
+        if FRESH in data.per_token:  # The clip stays centred on the present weights, so stale tokens are weighed.
+            corrected = replace(corrected, tis_imp_ratio_cap=actor.tis_imp_ratio_cap or _MOST_STALE_WEIGHT)
         teaching = self._config.distillation.distillation_loss if self._config.distillation.enabled else None
         loss = ActorLoss(corrected, self._own_loss, self._config.algorithm.rollout_correction.bypass_mode, teaching)
         if self._config.algorithm.drop_invalid_episodes:
@@ -172,6 +180,9 @@ class Updater:
         with step_state.timing("update_actor"):
             metrics = _combine(self._step_actor(rows, answers, loss, lr, step_state.max_grad_norm) for rows in batches)
         metrics["lr"] = lr
+        if FRESH in metrics:
+            gap = metrics.pop("sampler_gap")
+            metrics |= {"sampler_gap": gap / metrics[FRESH]} if metrics[FRESH] >= _LEAST_FRESH_SHARE else {}
         self._refuse_a_stale_sampler(metrics.get("sampler_gap", 0.0), step_state.step)
         if self._config.kl_in_loss:
             metrics["kl_coef"] = loss.config.kl_loss_coef

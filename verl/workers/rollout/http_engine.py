@@ -16,7 +16,7 @@ from tenacity import RetryError, Retrying, retry_if_result, stop_after_attempt, 
 from retrieval.client import is_this_machine, redact_url
 from verl.config.rollout_schema import RolloutConfig
 from verl.data.tokenizer import Tokenizer
-from verl.engine import Completion, Request, derive_seed
+from verl.engine import Completion, Finish, Request, derive_seed
 from verl.errors import WorkerFailure
 from verl.models.loading import Model
 from verl.models.weights import Weights
@@ -25,6 +25,8 @@ from verl.workers.rollout.stopping import ends_near_a_stop_string, finish_reason
 # An idle connection would belong to one event loop, and could go stale between two steps.
 _NO_KEEP_ALIVE = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 _CACHE_RESET_TRIES = 20
+# A turn that is asked for in pieces can be interrupted on any server, and its prefix cache makes the next piece cheap.
+_TOKENS_BETWEEN_INTERRUPTIONS = 64
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class HttpEngine(ABC):
         self._version = version
         self._log_tail = log_tail
         self._slots = asyncio.Semaphore(rollout.max_num_seqs)
+        self._interruptions = 0
         self._options: dict[str, Any] = {
             "verify": httpx.create_ssl_context(),
             "trust_env": not is_this_machine(httpx.URL(url).host),
@@ -122,21 +125,32 @@ class HttpEngine(ABC):
 
     async def generate(self, request: Request) -> Completion:
         """Our own rule says where a turn ends. If the server stopped at a tag that is mere text, it is asked again."""
-        sampled = list[int]()
-        log_probs = list[float]()
-        rest = request
-        while True:
-            ids, more = await self._read_sample(rest)
-            log_probs += more
-            for token in ids:
-                sampled.append(token)
-                if finish := finish_reason(sampled, request, self._tokenizer):
-                    return request.streamed(Completion(sampled, log_probs[: len(sampled)], finish, self._version))
-            if not ends_near_a_stop_string(ids, request, self._tokenizer):
-                raise self._failure(f"gave up a request after {len(ids)} tokens: check its context length and its log")
+        sampled, log_probs = list(request.written), list[float]()
+        interruptions, finish = self._interruptions, None
+        while not finish:
             left = request.max_tokens - len(sampled)
-            seed = derive_seed(request.seed, len(sampled))
-            rest = replace(request, ids=(*request.ids, *sampled), max_tokens=left, seed=seed)
+            rest = replace(
+                request,
+                ids=(*request.ids, *sampled),
+                max_tokens=min(left, _TOKENS_BETWEEN_INTERRUPTIONS) if request.interruptible else left,
+                seed=derive_seed(request.seed, len(sampled)) if sampled else request.seed,
+            )
+            async with self._slots:
+                if self._interruptions != interruptions:
+                    finish = Finish.INTERRUPTED
+                    break
+                ids, more = await self._read_sample(rest)
+            for token, log_prob in zip(ids, more, strict=True):
+                sampled.append(token)
+                log_probs.append(log_prob)
+                if finish := finish_reason(sampled, request, self._tokenizer):
+                    break
+            if not (finish or len(ids) == rest.max_tokens or ends_near_a_stop_string(ids, request, self._tokenizer)):
+                raise self._failure(f"gave up a request after {len(ids)} tokens: check its context length and its log")
+        return request.streamed(Completion(sampled[len(request.written) :], log_probs, finish, self._version))
+
+    async def interrupt(self) -> None:
+        self._interruptions += 1
 
     async def _read_sample(self, request: Request) -> tuple[list[int], list[float]]:
         try:
@@ -149,8 +163,7 @@ class HttpEngine(ABC):
 
     async def _post(self, route: str, body: dict[str, Any]) -> Any:
         try:
-            async with self._slots:
-                return self._checked(await self._http.post(self._url + route, json=body), route).json()
+            return self._checked(await self._http.post(self._url + route, json=body), route).json()
         except httpx.HTTPError as error:
             raise self._failure(f"did not answer {route} ({error!r})") from None
 

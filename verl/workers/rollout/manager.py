@@ -1,9 +1,6 @@
 """From questions to finished trajectories of one turn, as plain RL needs them. A search agent adds its episode loop."""
 
-import asyncio
-import weakref
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -28,7 +25,8 @@ from verl.frozen.reader import Reader
 from verl.preflight.machine import uses_gpus
 from verl.protocol import DataProto
 from verl.utils.reward_score.search import Search
-from verl.workers.rollout.single_turn import OnGroup, TurnSettings, run_episodes, single_turn_episode
+from verl.workers.rollout.event_loop import EventLoop
+from verl.workers.rollout.single_turn import QUEUE, OnGroup, TurnSettings, run_episodes, single_turn_episode
 
 _Result = TypeVar("_Result")
 
@@ -86,8 +84,7 @@ class GenerationManager:
         self.dialect = dialect
         self.tokenizer = tokenizer
         self.workers = actor_rollout_wg
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # its loop outlives a batch
-        weakref.finalize(self, self._runner.get_loop().close)
+        self.loop = EventLoop()
 
     def make_prompts(
         self,
@@ -117,6 +114,10 @@ class GenerationManager:
 
     def run_llm_loop(self, prompts: DataProto, on_group: OnGroup | None = None) -> DataProto:
         """Run every episode to its end; unless paced, none waits for another. `on_group` gets each finished group."""
+        if queue := prompts.meta_info.get(QUEUE):
+            self.loop.run(self._end_batch())
+            finished: DataProto = queue(prompts, self.run_episode)
+            return finished
         with self.workers.sampling() as engine:
             self._run(run_episodes(engine, prompts, self.run_episode, on_group))
         return prompts
@@ -152,19 +153,9 @@ class GenerationManager:
 
     def _run(self, work: Coroutine[Any, Any, _Result]) -> _Result:
         try:
-            return self._runner.run(work)
+            return self.loop.run(work)
         finally:
-            self._cancel_what_is_left()
-            self._runner.run(self._end_batch())
-
-    def _cancel_what_is_left(self) -> None:
-        """After a failure, other episodes are still running. An interrupt is raised again by each task above it."""
-        loop = self._runner.get_loop()
-        while left := asyncio.all_tasks(loop):
-            for task in left:
-                task.cancel()
-            with suppress(KeyboardInterrupt):
-                loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+            self.loop.run(self._end_batch())
 
 
 def fitting_questions(

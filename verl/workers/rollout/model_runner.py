@@ -27,6 +27,9 @@ class Generation:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.randomness = random.Random(request.seed)
+        for _ in request.written:  # so that an interruption changes no draw
+            self.randomness.random()
+        self.ids: list[int] = []
         self.log_probs: list[float] = []
         self.is_wanted = True  # the event loop may clear it during a pass
 
@@ -44,7 +47,7 @@ class ModelRunner:
     ) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._version = version
+        self.version = version
         self._decoder = Decoder(model, cache_tokens, max_sequences, fast) if is_tuned(model) else None
         self._plain_sequences = min(max_sequences, PLAIN_SEQUENCES[model.device.type])
         self._generations: dict[Job, Generation] = {}
@@ -114,13 +117,13 @@ class ModelRunner:
             generation = self._generations[job]
             request = generation.request
             job.ids.append(token)
+            generation.ids.append(token)
             generation.log_probs.append(log_prob)
             if request.on_token:
                 request.on_token(token)
-            sampled = job.ids[len(request.ids) :]
-            if finish := finish_reason(sampled, request, self._tokenizer):
+            if finish := finish_reason(job.ids[len(request.ids) :], request, self._tokenizer):
                 self._remove(job)
-                self._completions[generation] = Completion(sampled, generation.log_probs, finish, self._version)
+                self._completions[generation] = Completion(generation.ids, generation.log_probs, finish, self.version)
 
     def _is_running(self, job: Job) -> bool:
         return job in self._generations and self._generations[job].is_wanted
@@ -128,7 +131,7 @@ class ModelRunner:
     def _admit(self, generation: Generation) -> None:
         request = generation.request
         slots = np.empty(len(request.ids) + request.max_tokens, dtype=np.int64)
-        job = Job(list(request.ids), slots, request.episode, request.branch)
+        job = Job([*request.ids, *request.written], slots, request.episode, request.branch)
         self._generations[job] = generation
         self.scheduler.add(job)
 

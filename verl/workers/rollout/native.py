@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from verl.data.tokenizer import Tokenizer
-from verl.engine import Completion, EpisodeKey, Request
+from verl.engine import Completion, EpisodeKey, Finish, Request
 from verl.models.fast_paths import NO_FAST_PATHS, FastPaths
 from verl.models.loading import Model
 from verl.workers.rollout.model_runner import Generation, ModelRunner
@@ -41,6 +41,7 @@ class NativeEngine:
         self._paced: set[Hashable] = set()
         self._between_turns: set[Hashable] = set()  # of the paced episodes
         self._unfinished: Counter[Hashable] = Counter()  # each episode's candidates
+        self._interrupted: list[Generation] = []  # They return once the pass that is running has ended.
 
     def load_weights(self, model: Model, cache_tokens: int, version: int = 0) -> None:
         """The weights must not change while they are loaded. Each set gets an empty cache."""
@@ -53,7 +54,7 @@ class NativeEngine:
         """Free the weights and the cache now, for the training pass that follows."""
         self.runner.close()
         del self.runner
-        for state in (self._arrived, self._paced, self._between_turns, self._unfinished):
+        for state in (self._arrived, self._interrupted, self._paced, self._between_turns, self._unfinished):
             state.clear()
 
     async def generate(self, request: Request) -> Completion:
@@ -82,6 +83,9 @@ class NativeEngine:
         self._between_turns.discard(episode)
         self._wake()
 
+    async def interrupt(self) -> None:
+        self._interrupted = list(self._waiting)
+
     def _wake(self) -> None:
         if self._waiting and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._run())
@@ -102,6 +106,9 @@ class NativeEngine:
     async def _next_completions(self) -> dict[Generation, Completion]:
         loop, threads = asyncio.get_running_loop(), torch.get_num_threads()
         while self._waiting:
+            if interrupted := self._interrupted:
+                self._interrupted, version = [], self.runner.version
+                return {each: Completion(each.ids, each.log_probs, Finish.INTERRUPTED, version) for each in interrupted}
             arrived, self._arrived = self._arrived, []
             if completions := await loop.run_in_executor(_FORWARD_THREAD, self.runner.step, arrived, threads):
                 return completions

@@ -79,13 +79,13 @@ def make_sampler(
 
 
 class InferencePool:
-    """A pool with no learner. It loads its weights once, and changes torch's settings only while it samples."""
+    """A pool with no learner. It starts from the model's files, and changes torch's settings only while it samples."""
 
     def __init__(
         self, config: Config, budget: Budget, tokenizer: Tokenizer, placement: Placement | None = None
     ) -> None:
         model = config.actor_rollout_ref.model
-        device = choose_device(config.trainer.device)
+        self._device = device = choose_device(config.trainer.device)
         self.dtype = choose_dtype(model.dtype, device)
         self._is_deterministic = config.is_deterministic(device.type)
         is_tuned = takes_tuned_path(model.path, model.tuned, budget.episode.tokens)
@@ -94,6 +94,11 @@ class InferencePool:
         module = load_policy(model.path, is_tuned)
         self._sampler = make_sampler(config, budget, tokenizer, skeleton_of(module, device), placement, fast)
         self._sampler.load_weights(whole_weights(module, device), version=0)
+
+    def load_weights(self, weights: Weights, version: int) -> None:
+        if isinstance(self._sampler, NativeSampler):
+            self._sampler.close()  # or the device would hold two models and two caches
+        self._sampler.load_weights(((name, weight.to(self._device)) for name, weight in weights), version)
 
     @contextmanager
     def sampling(self) -> Iterator[Engine]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from verl.concurrency import together
 from verl.config import Budget
 from verl.config.budget import Limit
-from verl.engine import GREEDY, Engine, Finish, Paced, Request, Sampling, derive_seed
+from verl.engine import GREEDY, Engine, EpisodeKey, Finish, Paced, Request, Sampling, derive_seed
 from verl.episodes.grammar import Grammar
 from verl.episodes.segment import Author
 from verl.episodes.trajectory import Branch, Episode, Sampled, StopReason
@@ -16,6 +16,9 @@ from verl.episodes.turn import Turn
 from verl.protocol import DataProto
 
 OnGroup = Callable[[list[Episode]], object]
+RunEpisode = Callable[[Engine, Episode, "TurnSettings"], Awaitable[None]]
+# In asynchronous training, `meta_info[QUEUE]` starts a batch's episodes, and returns the groups that finish first.
+QUEUE = "queue"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class TurnSettings:
     candidates: int = 1  # turns sampled from each state; all but the first become branches
     merge_duplicates: bool = True
     greedy_sample: int | None = None  # the place in each group of an episode that is decoded greedily
+    earlier_groups: int = 0  # of other batches, which may still be running on the same engine
+
+    def key_of(self, trajectory: Sampled) -> EpisodeKey:
+        return self.earlier_groups + trajectory.group, trajectory.sample
 
 
 def room_in(trajectory: Sampled, budget: Budget, added: int = 0) -> Limit:
@@ -49,22 +56,25 @@ async def sample_turn(engine: Engine, trajectory: Sampled, settings: TurnSetting
     seed = derive_seed(settings.seed, *place)
     candidate = trajectory.number if isinstance(trajectory, Branch) else 0
     grammar = settings.grammar_after(trajectory.segment.ids)
+    key = settings.key_of(trajectory)
     completion = await engine.generate(
         Request(
             ids=tuple(trajectory.segment.ids),
             sampling=GREEDY if trajectory.sample == settings.greedy_sample else settings.sampling,
             max_tokens=min(room.tokens, budget.turn_tokens),
             seed=derive_seed(seed, candidate) if candidate else seed,
-            episode=(trajectory.group, trajectory.sample),
+            episode=key,
             stop=grammar.stop_strings,
             on_token=settings.on_token,
-            group=trajectory.group,
+            group=key[0],
             branch=candidate,
             candidates=settings.candidates,
             grammar=grammar,
         )
     )
-    trajectory.segment.append(Author.POLICY, completion.ids, completion.log_probs, completion.version)
+    trajectory.segment.append(
+        Author.POLICY, completion.ids, completion.log_probs, completion.version, completion.resumed
+    )
     turn = settings.read(completion.ids[:-1] if completion.finish is Finish.END_TOKEN else completion.ids, grammar)
     if completion.reasoning or completion.fault:
         turn = replace(turn, reasoning=completion.reasoning, fault=completion.fault)
@@ -102,7 +112,7 @@ async def single_turn_episode(engine: Engine, trajectory: Episode, settings: Tur
 async def run_episodes(
     engine: Engine,
     prompts: DataProto,
-    run_episode: Callable[[Engine, Episode, TurnSettings], Awaitable[None]],
+    run_episode: RunEpisode,
     on_group: OnGroup | None = None,
 ) -> None:
     """`on_group` defaults to the one in `meta_info`. If it is async, it runs while other groups still sample.
@@ -116,7 +126,7 @@ async def run_episodes(
     async def run_one(trajectory: Episode) -> None:
         await run_episode(engine, trajectory, settings)
         if pacer:
-            await pacer.finish((trajectory.group, trajectory.sample))
+            await pacer.finish(settings.key_of(trajectory))
 
     async def run_groups(queue: Iterator[list[Episode]]) -> None:
         for group in queue:
@@ -129,6 +139,6 @@ async def run_episodes(
     # When paced, whole windows follow each other: the moment at which a group ends must not shape a batch.
     for part in [groups[at : at + window] for at in range(0, len(groups), window)] if pacer else [groups]:
         if pacer:
-            await pacer.expect([(each.group, each.sample) for group in part for each in group])
+            await pacer.expect([settings.key_of(each) for group in part for each in group])
         queue = iter(part)
         await asyncio.gather(*(run_groups(queue) for _ in part[:window]))
