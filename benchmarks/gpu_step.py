@@ -182,8 +182,9 @@ def train(groups: list[Group], checkpointing: bool) -> Counter[str]:
     rollouts = [each for group in groups for each in group.rollouts]
     after_prompts = [np.arange(USUAL.prompt, len(each.ids)) for each in rollouts]
     contexts = 1 + np.concatenate([*after_prompts, *[np.arange(USUAL.prompt)] * len(groups)])
-    forward = forward_flops(SHAPE, contexts, sum(each.policy_tokens for each in rollouts)) / Costs.flops
-    again = forward_flops(SHAPE, contexts, 0) / Costs.flops if checkpointing else 0
+    read = sum(each.policy_tokens for each in rollouts)
+    forward = forward_flops(SHAPE, contexts, read, len(contexts) - read) / Costs.flops
+    again = forward_flops(SHAPE, contexts, 0, len(contexts) - read) / Costs.flops if checkpointing else 0
     passes = math.ceil(len(contexts) / (16_384 if checkpointing else 8192))
     update = 3 * forward + again + passes * Costs.collectives
     tokens = DEVICES * sum(len(each.ids) for each in rollouts)

@@ -74,7 +74,7 @@ def test_a_slow_question_is_waited_for_at_the_limit_or_asked_again(run, slowing,
 def test_a_question_that_returns_gets_one_more_try_however_late_it_is_trained_on(colour_task, warm_model, tmp_path):
     own = COLOCATED, "data.train_batch_size=4", "trainer.total_training_steps=24"
     own += "trainer.max_saved_trajectories=null", f"{A}.rollout.n_agent=2", f"{THRESHOLD}=2", "max_turns=1"
-    own += f"retriever.index={colour_task.empty_index}", "data.recycle_share=1"
+    own += "data.recycle_share=0.9", "guard.mode=disable"
     folder = colour_task.reinforce(warm_model, "grpo", 0, tmp_path, *own, reward_fn=lambda *_: None).parent
     assert set(trained_questions(folder).values()) == {1, 2}
 

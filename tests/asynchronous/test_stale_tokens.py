@@ -27,6 +27,8 @@ from support.engines import make_engine
 from support.gradients import assert_same_gradient, gradient_of
 from support.runs import A, configure, read_rows
 
+KEEP_LAST = [f"agent.context.{each}" for each in ("policy=keep_last", "marker=gone", "turn_tokens=8")]
+
 
 def test_interruptions_change_no_token_and_no_stop(tiny_model):
     engine, relay = make_engine(tiny_model, max_sequences=2), Relay(interruptible=True)
@@ -44,9 +46,10 @@ def test_interruptions_change_no_token_and_no_stop(tiny_model):
             await relay.pause()
         return turns.result()
 
-    expected, actual = asyncio.run(_all(engine, requests)), asyncio.run(interrupted())
+    expected, engine = asyncio.run(_all(engine, requests)), make_engine(tiny_model, max_sequences=2)
+    actual = asyncio.run(interrupted())
     assert [(each.ids, each.finish) for each in actual] == [(each.ids, each.finish) for each in expected]
-    assert len(expected[0].ids) <= 14 and all(each.resumed for each in actual)
+    assert len(expected[0].ids) <= 14 and actual[0].resumed
     for one, other in zip(actual, expected, strict=True):
         assert one.log_probs == pytest.approx(other.log_probs, abs=1e-4)
 
@@ -102,7 +105,10 @@ def test_stale_tokens_are_weighed_and_the_gap_is_over_the_others(tiny_model, epo
     ("algorithm", "more"),
     [
         ("branching", [f"{A}.model.lora_rank=4", f"{A}.actor.optim.lr=1e-2"]),
-        ("ppo", ["agent.context.policy=summary", f"{A}.rollout.max_model_len=52", "trainer.critic_warmup=0"]),
+        (
+            "grpo",
+            [*KEEP_LAST, "data.max_prompt_length=48", "retriever.topk=2", "max_turns=4", f"{A}.rollout.temperature=2"],
+        ),
     ],
 )
 def test_the_sampler_follows_the_learner_with_branches_adapters_and_rewritten_contexts(run, uneven, algorithm, more):

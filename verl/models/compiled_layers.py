@@ -14,6 +14,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from verl.console import say
 from verl.models.causal_attention import Scores
+from verl.models.last_layer import only_at
 
 _MOST_GRAPHS = 64  # of one kind of layer: for each role, with and without gradients, windows and adapters
 _FEWEST_CPU_TOKENS = 48  # with fewer, entering a compiled graph takes longer than it saves
@@ -33,6 +34,10 @@ def _compilable(kind: Any) -> type:
     compiled = functools.cache(lambda: torch.compile(eager, dynamic=True))
 
     def forward(layer: Any, *arguments: Any, layout: Any, **options: Any) -> Any:
+        attention = layer.self_attn
+        if layout.read is not None and attention.layer_idx == attention.config.num_hidden_layers - 1:
+            with only_at(layout.read, attention.o_proj, layer.mlp):
+                return eager(layer, *arguments, layout=layout, **options)
         is_small = layout.ids.is_cpu and len(layout.ids) < _FEWEST_CPU_TOKENS
         if layout.fast.compile and not is_small and kind not in _broken:
             try:

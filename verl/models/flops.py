@@ -62,13 +62,15 @@ def shape_of(model_config: Any) -> Shape:
     )
 
 
-def forward_flops(shape: Shape, context_lengths: np.ndarray, logit_rows: int) -> int:
+def forward_flops(shape: Shape, context_lengths: np.ndarray, logit_rows: int, unread: int = 0) -> int:
     """The FLOPs of a forward pass's matrix products, for tokens that each see a context of the given length.
 
-    A backward pass takes twice as many, without recomputation.
+    The last layer leaves out its output projection and its MLP for `unread` tokens. A backward pass takes twice as
+    many, without recomputation.
     """
     pairs = sum(count * np.minimum(context_lengths, window).sum() for window, count in Counter(shape.windows).items())
     products = len(context_lengths) * shape.active_weights + logit_rows * shape.embedding
+    products -= unread * shape.hidden * (shape.query_width + 3 * shape.mlp_width)
     return int(2 * products + 4 * pairs * shape.query_width)
 
 

@@ -49,6 +49,7 @@ class Layout(Protocol):
     ids: Tensor
     positions: Tensor
     fast: FastPaths
+    read: Tensor | None  # the tokens whose last state is needed; None is all
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """Inputs are [1, heads, tokens, width]; the result is [1, tokens, heads, width]."""

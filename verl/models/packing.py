@@ -45,7 +45,9 @@ def split_into_passes(rows: Sequence[Sequence[int]], limit: PassLimit) -> Iterat
         row = rows[index]
         added = len(row) - (_shared_length(rows[current[-1]], row) if current else 0)
         longest = max(longest, len(row))
-        most = max(limit.tokens, limit.stretch * longest)
+        # A pass stretches by no more than the tokens that it spares, or rows with little in common would cost memory.
+        spared = gathered + len(row) - tokens - added
+        most = max(limit.tokens, min(limit.stretch * longest, longest + spared))
         too_many_tokens = added and (tokens + added > most or gathered + len(row) > limit.sharing * most)
         if current and (len(current) == limit.rows or too_many_tokens):
             yield current
@@ -81,6 +83,7 @@ class PrefixTree:
 
     def __init__(self, rows: Sequence[Sequence[int]], device: torch.device, fast: FastPaths = NO_FAST_PATHS) -> None:
         self.fast = fast
+        self.read: Tensor | None = None
         ids: list[int] = []
         positions: list[int] = []
         self.places: list[np.ndarray] = []

@@ -95,8 +95,11 @@ class TokenModel(nn.Module, ABC):
         sources = np.concatenate(
             [at[np.array(row.policy_positions) - 1] for at, row in zip(tree.places, rows, strict=True)]
         )
-        logit_rows = len(np.unique(sources)) if isinstance(self, Policy) else 0
-        self.forward_flops += forward_flops(self._shape, tree.context_lengths, logit_rows)
+        read = np.unique(sources)
+        tree.read = upload(read, self.device)
+        unread = len(tree.ids) - len(read) if is_tuned(self.module) else 0
+        logit_rows = len(read) if isinstance(self, Policy) else 0
+        self.forward_flops += forward_flops(self._shape, tree.context_lengths, logit_rows, unread)
         targets = np.array([row.ids[at] for row in rows for at in row.policy_positions])
         if CANDIDATES in rows[0].inputs:
             targets = np.column_stack([targets, torch.cat([row.inputs[CANDIDATES] for row in rows]).numpy()])

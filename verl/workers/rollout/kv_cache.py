@@ -80,6 +80,8 @@ class _Block(NamedTuple):
 class _ChunkLayout:
     """One forward pass over new tokens whose history is in the cache."""
 
+    read: Tensor | None = None  # A later context may end at any of them.
+
     def __init__(self, cache: KVCache, chunks: Sequence[Chunk], fast: FastPaths) -> None:
         self._cache = cache
         self._chunks = chunks

@@ -47,6 +47,8 @@ class SlotTable:
 class PagedLayout:
     """One new token for each sequence. Only tensors describe it, so a graph of one step serves the next."""
 
+    read: Tensor | None = None
+
     def __init__(self, cache: KVCache, table: Tensor, inputs: Tensor, fast: FastPaths) -> None:
         self._cache = cache
         self._table = table
