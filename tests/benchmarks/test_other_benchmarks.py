@@ -1,17 +1,27 @@
 """The benchmarks of data, retrieval and reports, and the study, at a tiny size. No time is judged."""
 
+import runpy
+
 import pytest
 
+from search_r1.cli.main import main
+
 from support.served import said, stand_in
+from support.serving import ROOT
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_searchers_study(script, small_data, small_model, tmp_path):
+def test_the_searchers_study(small_data, small_model, tmp_path, monkeypatch, capsys):
     sizes = "--demonstrations", 4, "--agent-demonstrations", 4, "--minutes", 0.1, "--steps", 1
-    models = "--model", small_model, "--reader", small_model, "--reranker", "null"
-    table = script("examples/searcher_study.py", "--data", small_data / "wikiqa", *models, "--out", "out", *sizes)
-    assert "| second_hop |" in table and "| agent_rl |" in table and (tmp_path / "out" / "report.html").exists()
+    models = "--model", small_model, "--reader", small_model, "--reranker", "null", "reader.max_tokens=2"
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr("stages.search_r1", lambda *arguments: main(list(map(str, arguments))))
+    arguments = "", "--data", small_data / "wikiqa", "--out", tmp_path, *sizes, *models
+    monkeypatch.setattr("sys.argv", list(map(str, arguments)))
+    runpy.run_path(str(ROOT / "examples" / "searcher_study.py"), run_name="__main__")
+    table = capsys.readouterr().out
+    assert "| second_hop |" in table and "| agent_rl |" in table and (tmp_path / "report.html").exists()
 
 
 def test_served_searcher(results, tiny_model, colour_task):

@@ -81,6 +81,17 @@ def test_algorithms(script):
     assert len(table.splitlines()) == 5
 
 
+def test_asynchronous(results, warm_model):
+    sizes = "--warm", warm_model, "--seeds", 0, "--delay", 0.01, "--modes", "sync", "colocate_async"
+    sync, colocated = results("asynchronous", *sizes, "data.train_batch_size=4", *BRIEFLY)
+    assert sync["score"] > 0 and colocated["async/staleness_mean"] > 0
+
+
+def test_asynchronous_kills(results, warm_model):
+    (result,) = results("asynchronous_kills", "--warm", warm_model, "--kills", 1)
+    assert result == {"endings": {"driver, colocate_async: exit -9": 1}, "last_exit": 0, "lost": 0, "repeated": 0}
+
+
 def test_collapse(results):
     assert results("collapse", *BRIEFLY, "--seeds", 0, "--healthy", 0)[0]["run"] == "unguarded"
 

@@ -31,16 +31,18 @@ def measure(tokens):
     return json.loads(subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tokens", [pytest.param(7680, marks=pytest.mark.slow), pytest.param(30720, marks=pytest.mark.full_size)]
+)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory from /proc")
-def test_a_30720_token_trajectory_samples_and_trains_in_little_memory():
-    short, long = measure(3000), measure(30720)
+def test_a_long_trajectory_samples_and_trains_in_little_memory(tokens):
+    short, long = measure(3000), measure(tokens)
     print(short, long)
-    assert long["tokens"] == 30720 and long["policy_tokens"] >= 20_000
+    assert long["tokens"] == tokens and long["policy_tokens"] >= 0.65 * tokens
     assert long["actor/grad_norm"] > 0 and long["actor/sampler_gap"] < 1e-3
     assert long["peak_bytes"] < 6e9
     assert long["largest_tensor_bytes"] <= 512e6
-    assert long["bytes_above_weights"] <= 12 * short["bytes_above_weights"]
+    assert long["bytes_above_weights"] <= 1.17 * tokens / 3000 * short["bytes_above_weights"]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +108,11 @@ def test_rows_over_the_default_budget_still_share_their_prefix():
     rows = [[1] * 1100 + [ending] * 3 for ending in range(5)]
     assert list(tokens_per_pass(rows, pass_limit(None, None, "key", torch.device("cpu")))) == [1115]
     assert list(tokens_per_pass(rows, pass_limit(1024, None, "key", torch.device("cpu")))) == [1103] * 5
+
+
+def test_rows_with_little_in_common_do_not_stretch_a_pass():
+    rows = [[1] * 50 + [2] * 950, [1] * 50 + [3] * 200]
+    assert list(tokens_per_pass(rows, pass_limit(None, None, "key", torch.device("cpu")))) == [1000, 250]
 
 
 def test_each_token_budget_bounds_its_own_pass(tiny_model, monkeypatch):
