@@ -1,6 +1,8 @@
 """Two things that torch leaves undone on a CPU: reusing freed memory, and laying out weights that will not change."""
 
 import ctypes
+import math
+import mmap
 import platform
 from pathlib import Path
 
@@ -18,6 +20,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.malloc_trim(0)  # what earlier work in this process left behind is of no use to the next
+
+
+def zeros_off_the_heap(like: Tensor, *shape: int) -> Tensor:
+    """For a large tensor that is made seldom. On a CPU its pages return to the kernel with it, and leave no hole."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
 
 class HeapTrimmer:

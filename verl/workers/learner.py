@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from verl.config.schema import LearnerConfig
+from verl.models.cpu_tuning import zeros_off_the_heap
 from verl.models.out_of_memory import shrinking_on_out_of_memory
 from verl.models.packing import PassLimit
 from verl.models.token_models import Row, TokenModel
@@ -77,6 +78,12 @@ class Learner:
         for state in self._optimizer.state.values():
             state.update({name: tensor.to(device, non_blocking=True) for name, tensor in state.items()})
 
+    def _set_gradients_aside(self) -> None:
+        """They would settle among the first pass's activations, and leave holes too small for those of the next."""
+        for weight in self._weights.values():
+            if weight.is_cpu and weight.grad is None and not isinstance(weight, DTensor):
+                weight.grad = zeros_off_the_heap(weight, *weight.shape)
+
     def _accumulate_from_zero(self, rows: Sequence[Row], loss: Loss) -> dict[str, float]:
         self._optimizer.zero_grad()  # a backward pass that ran out of memory has left part of a gradient
         totals: dict[str, Tensor] = {}  # they stay on the device, so that no pass waits for the one before
@@ -85,6 +92,8 @@ class Learner:
             if not indices:
                 (0 * next(iter(outputs.values())).sum()).backward()
                 continue
+            if not totals and len(indices) < len(rows):
+                self._set_gradients_aside()
             inputs = {
                 name: upload(torch.cat([rows[index].inputs[name] for index in indices]), self.model.device)
                 for name in rows[0].inputs

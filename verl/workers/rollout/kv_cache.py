@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from verl.models.causal_attention import Scores, blocked_attention, fused_attention
+from verl.models.cpu_tuning import zeros_off_the_heap
 from verl.models.fast_paths import FastPaths
 from verl.models.loading import Model, is_tuned
 from verl.models.transfer import upload
@@ -48,7 +49,8 @@ class KVCache:
 
 
 def _grown(tensor: Tensor, size: int) -> Tensor:
-    larger = tensor.new_empty(size, *tensor.shape[1:])
+    # The thread of the forward passes has a heap of its own, which the training pass could never use.
+    larger = zeros_off_the_heap(tensor, size, *tensor.shape[1:])
     larger[: len(tensor)] = tensor
     return larger
 
