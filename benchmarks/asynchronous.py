@@ -38,7 +38,7 @@ def train(task: ColourTask, warm: Path, out: Path, delay: float, *settings: str)
     rewards, clock = [row["critic/score/mean"] for row in rows], list(accumulate(row["timing_s/step"] for row in rows))
     at_goal = [at for at in range(SMOOTHING, len(rows) + 1) if fmean(rewards[at - SMOOTHING : at]) >= GOAL]
     first_half = trained_episodes(out)[: (len(rows) + 1) // 2]  # By the end, every mode has had the same questions.
-    shown = "timing_s/gen", "async/staleness_mean", "async/dropped_groups"
+    shown = "timing_s/gen", "timing_s/update_actor", "async/staleness_mean", "async/dropped_groups"
     return {
         "score": task.score(out / f"global_step_{len(rows)}"),
         "seconds": clock[-1],

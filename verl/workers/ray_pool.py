@@ -1,17 +1,14 @@
 """The sampler pool over several devices, alone or beside the learner."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
 
-from ray.exceptions import RayError
-
-from verl.engine import Completion, Engine, EpisodeKey, Replicas, Request
+from verl.engine import Engine, Replicas
 from verl.errors import WorkerFailure
 from verl.workers.actor_rollout import ActorRollout
 from verl.workers.ray_group import RayWorkerGroup
-from verl.workers.ray_ranks import Ranks, explained
+from verl.workers.ray_ranks import Ranks
+from verl.workers.ray_turns import RemoteEngine
 
 
 class RaySamplerPool:
@@ -25,7 +22,7 @@ class RaySamplerPool:
         ranks.each("start_sampling")
         samplers = [rank for rank, placement in enumerate(ranks.placements) if placement.samples]
         try:
-            yield Replicas([_RemoteEngine(ranks.workers[rank], f"{ranks.kind} {rank}") for rank in samplers])
+            yield Replicas([RemoteEngine(ranks.workers[rank], f"{ranks.kind} {rank}") for rank in samplers])
         except WorkerFailure:
             ranks.has_stopped = True
             raise
@@ -72,27 +69,3 @@ class SeparateActorRollout(ActorRollout):
             self.reclaim()
         self._samplers.each("load_fetched_weights")
         return self.pool.sampling()
-
-
-@dataclass(frozen=True)
-class _RemoteEngine:
-    worker: Any
-    name: str
-
-    async def generate(self, request: Request) -> Completion:
-        return request.streamed(await self._result(self.worker.generate.remote(replace(request, on_token=None))))
-
-    async def expect(self, episodes: Sequence[EpisodeKey]) -> None:
-        await self._result(self.worker.pace.remote("expect", episodes))
-
-    async def finish(self, episode: EpisodeKey) -> None:
-        await self._result(self.worker.pace.remote("finish", episode))
-
-    async def interrupt(self) -> None:
-        await self._result(self.worker.interrupt.remote())
-
-    async def _result(self, reply: Any) -> Any:
-        try:
-            return await reply
-        except RayError as error:
-            raise explained(error, self.name) from None

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 from verl.config import Budget, Config
 from verl.console import say
-from verl.errors import UserError, WorkerFailure, stalled
+from verl.errors import stalled
 from verl.preflight.machine import joins_cluster, uses_gpus
 from verl.workers.memory_fit import MemoryPlan
 from verl.workers.ray_cluster import has_thread_count, start_workers
+from verl.workers.ray_errors import explained
 from verl.workers.rollout.servers import Placement, placements
 
 _SECONDS_FOR_OTHERS_TO_FAIL = 3
@@ -112,13 +113,6 @@ def _error_of(reply: Any) -> RayError | None:
     except RayError as error:
         return error
     return None
-
-
-def explained(error: RayError, worker: str) -> Exception:
-    if isinstance(error, RayTaskError) and isinstance(error.cause, UserError | OSError):
-        return error.cause
-    verb = "failed" if isinstance(error, RayTaskError) else "died"
-    return WorkerFailure(f"{worker} {verb}; the same command resumes from the last checkpoint. {error}")
 
 
 def _with_absolute_paths(config: Config) -> Config:

@@ -1,6 +1,5 @@
 """What runs in each of Ray's worker processes."""
 
-import asyncio
 import os
 import socket
 import sys
@@ -26,6 +25,7 @@ from verl.preflight.gpu_software import check_gpu_software
 from verl.preflight.machine import describe_engine, uses_gpus
 from verl.workers.actor_rollout import LocalActorRollout
 from verl.workers.memory_fit import device_memory
+from verl.workers.ray_turns import Turns
 from verl.workers.rollout.pool import InferencePool, SamplerPool
 from verl.workers.rollout.servers import Placement, weights_folder
 from verl.workers.worker_group import WorkerGroup
@@ -86,7 +86,6 @@ class RayWorker:
         """With no `models`, the worker only samples."""
         tokenizer = Tokenizer.load(config.actor_rollout_ref.model.path, config.data.apply_chat_template_kwargs)
         self._sampling = ExitStack()
-        self._turns: set[asyncio.Task[Completion]] = set()
         if models is None:
             self._pool = pool = InferencePool(config, budget, tokenizer, placement)
             return pool.dtype
@@ -148,17 +147,13 @@ class RayWorker:
 
     async def start_sampling(self) -> None:
         self._engine = self._sampling.enter_context(self._pool.sampling())
+        self._turns = Turns(self._engine)
 
-    async def generate(self, request: Request) -> Completion:
-        turn = asyncio.create_task(self._engine.generate(request))
-        self._turns.add(turn)
-        turn.add_done_callback(self._turns.discard)
-        return await turn
+    async def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:
+        return await self._turns.exchange(requests)
 
     async def stop_sampling(self, failed: bool) -> None:
         """After a failure on the driver, turns that nobody waits for are still running."""
-        for turn in self._turns:
-            turn.cancel()
-        await asyncio.gather(*self._turns, return_exceptions=True)
+        await self._turns.cancel()
         with suppress(WorkerFailure) if failed else nullcontext():
             self._sampling.close()
