@@ -1,6 +1,6 @@
 """What branching costs: sampling and training on episodes with two searches, with 12 candidates a turn and with one.
 
-python benchmarks/branching.py --model runs/study/branching_0 --questions wikiqa/multi_hop_train.jsonl
+python benchmarks/branching.py --model runs/wikiqa/model --questions wikiqa/multi_hop_train.jsonl
 
 Every sampled token is trained on, on both sides. A real step leaves out the turns that have no advantage.
 """

@@ -1,6 +1,5 @@
 """From documents alone to a trained searcher, by calling the other commands. A finished stage is not run again."""
 
-import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,12 +8,13 @@ from typing import Any, cast
 
 from data_preprocess.prepare import gather
 from retrieval.corpus import Conversion, read_corpus
-from retrieval.files import atomic_directory, read_versioned_json, require_writable_folder, write_json
+from retrieval.files import read_versioned_json, require_writable_folder, write_json
 from retrieval.rankers.index import build_index, open_index
 from search_r1.analysis.report.page import write_report
 from search_r1.cli import commands, questions
 from search_r1.cli.prepare import prepare
 from search_r1.cli.quickstart_recipe import FORMAT_VERSION, RECIPE_FILE, check_folder
+from search_r1.cli.quickstart_training import reinforce
 from search_r1.cli.quickstart_verdict import print_verdict
 from verl.config import MODEL_KEY, Config, load_config
 from verl.config.loader import flat_settings
@@ -25,9 +25,7 @@ from verl.data.question_sources import question_files
 from verl.errors import UserError
 from verl.hub import is_url, locate_model
 from verl.preflight.methods import check_methods
-from verl.runs.inheriting import training_config
 from verl.runs.saved_episodes import SUMMARY
-from verl.trainer import main_ppo
 
 # Writing and RL stop by the clock and the other stages by their counts, so that all fit 90 minutes on two cores.
 _RECIPE = {
@@ -142,11 +140,7 @@ def _train_and_score(out: Path, model: str, settings: Sequence[str]) -> None:
         own = [*settings, *as_overrides({"data.val_files": [str(val)]})]  # They are only kept out of its questions.
         commands.warm_start(model, train, warm, index, settings=own, report=_discard)
     evaluate("warm_start", warm)
-    if not final.exists():
-        paths = {"data.train_files": [train], "retriever.index": index, "trainer.default_local_dir": out / "run"}
-        main_ppo.train(training_config(settings, fixed={MODEL_KEY: warm, **paths}))
-        with atomic_directory(final) as draft:
-            shutil.copytree(locate_model(out / "run"), draft, dirs_exist_ok=True)
+    reinforce(warm, train, index, out / "run", final, settings)
     evaluate("rl", final, "baselines.enable=false")
 
 

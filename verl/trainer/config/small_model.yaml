@@ -1,4 +1,4 @@
-# Branching for a model of some 100M parameters on a CPU, where every token costs. The quick start and the study use it.
+# Branching for a model of some 100M parameters on a CPU, where every token costs. The quick start uses it.
 
 defaults: [branching, _self_]
 
@@ -19,7 +19,7 @@ actor_rollout_ref:
     ppo_max_token_len_per_gpu: 2048
     optim:
       lr: 3.0e-5
-warm_start:                            # in the study, a long and confirmed warm start gave the most right answers
+warm_start:                            # a long and confirmed warm start gives such a model the most right answers
   queries: confirmed
   demonstrations: 2000
   thoughts: false
