@@ -1,6 +1,6 @@
 """Asynchronous training beside sync on the tiny task: its score, its time, and the questions that it trains on.
 
-PYTHONPATH=tests python benchmarks/asynchronous.py [--delay SECONDS] [--seeds 0 1 2] [--modes ...] [key=value ...]
+PYTHONPATH=tests python benchmarks/asynchronous.py [key=value ...] [--delay SECONDS] [--seeds 0 1 2] [--modes ...]
 
 Each search takes a log-normal time whose median is --delay, and a query is as slow in every run.
 """

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from verl.runs.run_folder import read_log
 from verl.utils.reward_manager import RewardFailure, RewardManager, score_exact_match
 
 from support.delays import COLOCATED, SEPARATE, THRESHOLD, trained_episodes, trained_questions
+from support.loopback import loopback_only
 from support.runs import A, read_rows, weights
 
 DROP = "trainer.v1.sampler.max_off_policy_strategy=drop"
@@ -110,15 +112,17 @@ def test_a_synchronous_run_goes_on_asynchronously_and_validates_between_steps(ru
     assert list(trained_questions(folder).values()) == [1] * 36 and None not in metric(folder, "val/test_score")[2:]
 
 
-def test_a_rollback_empties_the_queue(colour_task, warm_model, tmp_path, uneven):
+@pytest.mark.parametrize("mode", [COLOCATED, pytest.param(SEPARATE, marks=pytest.mark.slow)])
+def test_a_rollback_empties_the_queue(colour_task, warm_model, tmp_path, uneven, mode):
     def reward_fn(episodes, step):
         score_exact_match(episodes)
         for each in episodes:
             each.reward += 0 if step in (8, 9) else 10
 
     own = "guard.patience=2", "data.train_batch_size=12", "data.train_data_num=144", "trainer.total_training_steps=12"
-    own += COLOCATED, "trainer.max_saved_trajectories=null", f"{A}.rollout.n_agent=2"
-    folder = colour_task.reinforce(warm_model, "grpo", 0, tmp_path, *own, reward_fn=reward_fn).parent
+    own += mode, "trainer.max_saved_trajectories=null", f"{A}.rollout.n_agent=2"
+    with loopback_only() if mode == SEPARATE else nullcontext():
+        folder = colour_task.reinforce(warm_model, "grpo", 0, tmp_path, *own, reward_fn=reward_fn).parent
     assert [each["step"] for each in read_log(folder / "events.jsonl") if each["kind"] == "rollback"] == [9]
     assert {version for each in trained_episodes(folder)[9] for version in each.versions} == {1}
     assert Counter(trained_questions(folder).values()) == {1: 144}

@@ -47,7 +47,7 @@ def test_it_samples_during_updates_and_a_lost_sampler_is_an_error_that_loses_no_
     monkeypatch.setattr(GroupQueue, "admit", lambda own, state: queues.append(own) or admit(own, state))
     monkeypatch.setattr(Updater, "update_actor", updating)
     own = SEPARATE, "data.train_data_num=48", "trainer.save_freq=2", f"{A}.rollout.timeout=15", f"{A}.rollout.n_agent=2"
-    for message in ("sampler 0 died", "sampler 0 has not answered for 15 s"):
+    for message in ("sampler 0 died", "for 15 s, so a sampler or a tool has stalled"):
         with pytest.raises(WorkerFailure, match=message):
             run(*own, steps=8)
     served = f"{A}.rollout.name=sglang", f"{A}.rollout.python={sglang_python}", f"{A}.rollout.timeout=600"

@@ -22,17 +22,17 @@ _CONCURRENT_TURNS = 100_000
 _LOCAL_OBJECT_STORE_BYTES = 2 * 10**9  # rows and log-probabilities are small; Ray's default is 30% of all memory
 
 
-def start_workers(trainer: TrainerConfig, others: int, cleanup: ExitStack) -> list[Any]:
+def start_workers(trainer: TrainerConfig, cleanup: ExitStack, others: int = 0, section: str = "trainer") -> list[Any]:
     """Start the workers in rank order, a node at a time. `cleanup` ends them, and Ray too if it was started here.
 
-    A Ray that is started here has room for `others` more.
+    A Ray that is started here has room for `others` more. The user has asked for them in `section`.
     """
     if not ray.is_initialized():
         _connect(trainer, others)
         cleanup.callback(ray.shutdown)
     each = {"CPU": 1, "GPU": 1} if uses_gpus(trainer) else {"CPU": 1}
     per_node = dict.fromkeys(each, trainer.n_gpus_per_node)
-    _require_nodes(trainer, "GPU" if "GPU" in each else "CPU")
+    _require_nodes(trainer, "GPU" if "GPU" in each else "CPU", section)
     group = placement_group([dict(per_node) for _ in range(trainer.nnodes)], strategy="STRICT_SPREAD")
     cleanup.callback(remove_placement_group, group)
     if not group.wait(_PLACEMENT_SECONDS):
@@ -97,12 +97,12 @@ def _connect(trainer: TrainerConfig, others: int) -> None:
         raise UserError(f"Ray cannot start ({error}): set RAY_TMPDIR to a short path with free space") from None
 
 
-def _require_nodes(trainer: TrainerConfig, resource: str) -> None:
+def _require_nodes(trainer: TrainerConfig, resource: str, section: str) -> None:
     counts = sorted((int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]), reverse=True)
     if sum(count >= trainer.n_gpus_per_node for count in counts) >= trainer.nnodes:
         return
     usable = [count for count in counts if count][: trainer.nnodes]
     remedy = "trainer.device=cpu"
     if usable:
-        remedy = f"trainer.nnodes={len(usable)} trainer.n_gpus_per_node={min(usable[-1], trainer.n_gpus_per_node)}"
+        remedy = f"{section}.nnodes={len(usable)} {section}.n_gpus_per_node={min(usable[-1], trainer.n_gpus_per_node)}"
     raise UserError(f"the Ray cluster's nodes have {counts} {resource}s, too few for this run: set {remedy}")

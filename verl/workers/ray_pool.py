@@ -22,7 +22,9 @@ class RaySamplerPool:
         ranks.each("start_sampling")
         samplers = [rank for rank, placement in enumerate(ranks.placements) if placement.samples]
         try:
-            yield Replicas([RemoteEngine(ranks.workers[rank], f"{ranks.kind} {rank}") for rank in samplers])
+            yield Replicas(
+                [RemoteEngine(ranks.workers[rank], f"{ranks.kind} {rank}", ranks.timeout) for rank in samplers]
+            )
         except WorkerFailure:
             ranks.has_stopped = True
             raise

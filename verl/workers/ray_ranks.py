@@ -32,16 +32,18 @@ class Ranks:
         """
         trainer, config = config.trainer, _with_absolute_paths(config)
         self.kind = "sampler" if others and models is None else "worker"
-        self._timeout: float | None = None
+        self.timeout: float | None = None
+        section = "actor_rollout_ref.rollout" if self.kind == "sampler" else "trainer"
         on_node = trainer.n_gpus_per_node + (0 if joins_cluster(trainer) else others)
         with ExitStack() as cleanup:
-            self.workers = start_workers(trainer, others, cleanup)
+            self.workers = start_workers(trainer, cleanup, others, section)
             if joins_cluster(trainer):
                 self._check_nodes(config, Path(trainer.default_local_dir).expanduser().resolve() if for_rl else None)
             places = self._results([worker.locate.remote() for worker in self.workers])
-            # On one node the ranks meet through a file, which opens no port.
+            # On the driver's node the ranks meet through a file, which opens no port.
+            is_here = trainer.nnodes == 1 and places[0][0] == ray.util.get_node_ip_address()
             meeting_place = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
-            rendezvous = meeting_place.as_uri() if trainer.nnodes == 1 else f"tcp://{places[0][0]}:{places[0][1]}"
+            rendezvous = meeting_place.as_uri() if is_here else f"tcp://{places[0][0]}:{places[0][1]}"
             is_set = has_thread_count(trainer)
             config = replace(config, trainer=replace(trainer, device="cuda" if uses_gpus(trainer) else "cpu"))
             memories = self.each(
@@ -55,7 +57,7 @@ class Ranks:
             self._cleanup = cleanup.pop_all()
         self.has_stopped = False
         if self.kind == "sampler":  # Its calls are short, unlike a learner's.
-            self._timeout = config.actor_rollout_ref.rollout.timeout
+            self.timeout = config.actor_rollout_ref.rollout.timeout
 
     def close(self) -> None:
         if not self.has_stopped:
@@ -92,10 +94,10 @@ class Ranks:
         pending = replies
         try:
             while pending:
-                ready, pending = ray.wait(pending, timeout=self._timeout)
+                ready, pending = ray.wait(pending, timeout=self.timeout)
                 if not ready:
                     self.has_stopped = True
-                    raise stalled(f"{self.kind} {replies.index(pending[0])} has not answered", self._timeout or 0)
+                    raise stalled(f"{self.kind} {replies.index(pending[0])} has not answered", self.timeout or 0)
                 ray.get(ready)
         except RayError:
             self.has_stopped = True

@@ -9,14 +9,15 @@ from typing import Any
 from ray.exceptions import RayError
 
 from verl.engine import Completion, Engine, EpisodeKey, Request
+from verl.errors import stalled
 from verl.workers.ray_errors import explained
 
 
 class RemoteEngine:
     """The driver's side."""
 
-    def __init__(self, worker: Any, name: str) -> None:
-        self._worker, self._name = worker, name
+    def __init__(self, worker: Any, name: str, timeout: float | None) -> None:
+        self._worker, self._name, self._timeout = worker, name, timeout
         self._numbers = count()
         self._unsent: dict[int, Request] = {}
         self._waiting: dict[int, asyncio.Future[Completion]] = {}
@@ -60,9 +61,12 @@ class RemoteEngine:
 
     async def _result(self, reply: Any) -> Any:
         try:
-            return await reply
+            async with asyncio.timeout(self._timeout):
+                return await reply
         except RayError as error:
             raise explained(error, self._name) from None
+        except TimeoutError:
+            raise stalled(f"{self._name} has not answered", self._timeout or 0) from None
 
 
 class Turns:

@@ -38,6 +38,7 @@ class RayWorker:
 
     _engine: Engine
     _pool: SamplerPool
+    _fetched: tuple[dict[str, torch.Tensor], int] | None = None
 
     async def locate(self) -> tuple[str, int, str | None]:
         """This node's address, a free port on it, and this worker's GPU."""
@@ -86,6 +87,7 @@ class RayWorker:
         """With no `models`, the worker only samples."""
         tokenizer = Tokenizer.load(config.actor_rollout_ref.model.path, config.data.apply_chat_template_kwargs)
         self._sampling = ExitStack()
+        self._uses_servers = config.actor_rollout_ref.rollout.uses_servers
         if models is None:
             self._pool = pool = InferencePool(config, budget, tokenizer, placement)
             return pool.dtype
@@ -120,10 +122,13 @@ class RayWorker:
         self._fetched = {name: await reference for name, reference in references.items()}, version
 
     async def load_fetched_weights(self) -> None:
+        """Servers keep theirs. The native engine loads again, and so starts from an empty cache, as it does in sync."""
         assert isinstance(self._pool, InferencePool)
-        weights, version = self._fetched
-        with explaining_out_of_memory():
-            self._pool.load_weights(weights.items(), version)
+        if self._fetched:
+            weights, version = self._fetched
+            with explaining_out_of_memory():
+                self._pool.load_weights(weights.items(), version)
+            self._fetched = None if self._uses_servers else self._fetched
 
     async def close(self) -> None:
         self._pool.close()

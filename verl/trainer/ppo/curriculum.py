@@ -40,6 +40,7 @@ class Curriculum:
         self._recycled_per_step = math.ceil(config.data.recycle_share * self._batch_size)
         self._by_key = dict(zip(self._keys, questions, strict=False))
         self._waiting: dict[str, int] = {}  # questions whose group was flat, each with the step at which it was
+        self._offered: list[str] = []  # those of them that have been put into a batch in this step
         self._returning: set[str] = set()  # those whose second try is still under way
         self._difficulties = [self._difficulty(each) for each in questions if self._config.by and not self._measures]
         if self._measures and self._config.pass_rates and questions:
@@ -61,7 +62,8 @@ class Curriculum:
         """
         scheduled = self._scheduled(step)
         taken = set(map(id, scheduled))
-        due = self._due(step if now is None else now)
+        due = [key for key in self._due(now or step) if key not in self._offered]
+        self._offered += due
         returning = [question for key in due if id(question := self._by_key[key]) not in taken]
         return [*scheduled[: self._batch_size - len(returning)], *returning]
 
@@ -72,7 +74,7 @@ class Curriculum:
 
     def recycle(self, step: int, trajectories: Sequence[Episode], under_way: Sequence[Question] = ()) -> None:
         """A question that was not solved, and whose group taught nothing, gets one more try."""
-        due = self._due(step)
+        due, self._offered = self._offered, []
         for key in due:
             del self._waiting[key]
         returned = self._returning | set(due)

@@ -74,13 +74,12 @@ class GroupQueue:
         self._step_state, step = step_state, step_state.step
         self._busy_before = self._episodes.relay.busy_seconds
         self._batches_drawn = step - 1 if self._batches_drawn is None else self._batches_drawn
-        now = step
         while True:
             count = self._room(step, step + self._most_lag, self._most_groups) - len(self._groups)
             if count <= len(self._unstarted):
                 break
             self._batches_drawn += 1
-            batch, now = self._curriculum.at_step(self._batches_drawn, now), 0  # Questions return only once.
+            batch = self._curriculum.at_step(self._batches_drawn, now=step)
             self._sizes[self._batches_drawn] = len(batch)
             self._unstarted += batch
         admitted = self._unstarted[: max(count, 0)]
@@ -127,6 +126,7 @@ class GroupQueue:
 
     def empty(self) -> None:
         """Nothing that was sampled so far is trained on, and its questions are asked again."""
+        self._episodes.pause()  # or they would begin under the weights that the sampler still has
         self._start_again(self._groups)
 
     def state_dict(self) -> dict[str, Any]:

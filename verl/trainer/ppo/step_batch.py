@@ -63,12 +63,12 @@ class StepBatch:
         spares = []
         if (spare := (self._round_size or 0) - self._size) > 0:
             seed = derive_seed(step_state.seed, "spare")
-            spares = self._curriculum.draw(step_state.step, spare, seed, without=questions)
+            spares = self._curriculum.draw(step_state.step, spare, seed, without=[*questions, *self._under_way])
         yield Round(questions + spares, step_state.seed, self._size + len(spares))
         for number in range(1, self._tries):
             wanted = self._size - sum(not self._is_flat(group) for group in self._scored_groups())
             seed = derive_seed(step_state.seed, number)
-            rollouts = [trajectory.question for trajectory in self.all_rounds]
+            rollouts = [*(trajectory.question for trajectory in self.all_rounds), *self._under_way]
             if wanted < 1 or not (
                 more := self._curriculum.draw(step_state.step, self._round_size or wanted, seed, without=rollouts)
             ):
@@ -93,6 +93,10 @@ class StepBatch:
             self._step_state.metrics["data/sampling_rounds"] = len(self._rounds)
         trajectories = with_branches(each for group in kept for each in group)
         return DataProto(without_paraphrases(trajectories) if self._merges else trajectories, self._rounds[0].meta_info)
+
+    @property
+    def _under_way(self) -> list[Question]:
+        return self._queue.owed if self._queue else []
 
     def _scored_groups(self) -> list[list[Episode]]:
         return [group for group in grouped(self.all_rounds) if not any(each.reward_failure for each in group)]
