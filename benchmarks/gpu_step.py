@@ -4,7 +4,7 @@ The native engine's real runner and scheduler serve one device's share of the ba
 Their Python is timed here, and all other times are the assumptions in `Costs`.
 
 python benchmarks/gpu_step.py                            # a step waits for all its episodes
-python benchmarks/gpu_step.py --extra 0.5 --steps 14     # it trains on the first groups to finish
+python benchmarks/gpu_step.py --extra 1 --steps 12       # colocate_async, with num_warmup_batches=1
 """
 
 import argparse
