@@ -152,7 +152,11 @@ def test_a_compiler_that_fails_leaves_a_working_run(tiny_model, monkeypatch, cap
 
 @pytest.mark.parametrize(("family", "recompute"), [("gemma2", False), ("qwen3", True)])
 def test_compiled_layers_equal_the_plain_ones_with_one_graph_for_all_layers(family, recompute):
-    config = model_config(family, vocab_size=99, eos_token_id=0, **TUNED.get(family, {"num_hidden_layers": 3}))
+    options = TUNED.get(family, {}) | {"num_hidden_layers": 3}
+    if "layer_types" in options:
+        options["layer_types"] = [*options["layer_types"], "sliding_attention"]
+    config = model_config(family, vocab_size=99, eos_token_id=0, **options)
+    assert fast_path_check.stand_in(config).num_hidden_layers == 1 + len(set(config.layer_types))
     counters = torch._dynamo.utils.counters
     counters.clear()
     graphs = []

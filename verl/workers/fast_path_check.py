@@ -102,11 +102,14 @@ def obstacles(model_config: Any, device: torch.device, dtype: torch.dtype) -> di
 
 
 def stand_in(model_config: Any) -> Any:
-    """Two of the model's layers, with weights so large that each key of a context matters."""
+    """Two or three of the model's layers, with weights so large that each key of a context matters."""
     config = copy.deepcopy(model_config)
+    config.num_hidden_layers = 2
     if kinds := getattr(config, "layer_types", None):
         config.layer_types = [kinds[0], next((kind for kind in kinds if kind != kinds[0]), kinds[0])]
-    config.num_hidden_layers = 2
+        if len(set(kinds[:-1])) > 1:  # Training never compiles the last layer, so each kind must come before it.
+            config.layer_types.append(kinds[0])
+            config.num_hidden_layers = 3
     if getattr(config, "sliding_window", None):
         config.sliding_window = min(config.sliding_window, _STAND_IN_WINDOW)
     config.vocab_size = _STAND_IN_VOCABULARY
