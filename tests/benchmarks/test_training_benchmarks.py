@@ -83,7 +83,7 @@ def test_algorithms(script):
 
 def test_asynchronous(results, warm_model):
     sizes = "--warm", warm_model, "--seeds", 0, "--delay", 0.01, "--modes", "sync", "colocate_async"
-    sync, colocated = results("asynchronous", *sizes, "data.train_batch_size=4", *BRIEFLY)
+    sync, colocated = results("asynchronous", "data.train_batch_size=4", *BRIEFLY, *sizes)
     assert sync["score"] > 0 and colocated["async/staleness_mean"] > 0
 
 
