@@ -38,7 +38,7 @@ def measure(tokens):
 def test_a_long_trajectory_samples_and_trains_in_little_memory(tokens):
     short, long = measure(3000), measure(tokens)
     print(short, long)
-    assert long["tokens"] == tokens and long["policy_tokens"] >= 0.65 * tokens
+    assert long["tokens"] == tokens and long["policy_tokens"] >= 20_000 * tokens / 30720
     assert long["actor/grad_norm"] > 0 and long["actor/sampler_gap"] < 1e-3
     assert long["peak_bytes"] < 6e9
     assert long["largest_tensor_bytes"] <= 512e6
