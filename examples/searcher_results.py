@@ -1,5 +1,6 @@
 """The tables of searcher_study.py, from the episodes that its evaluations saved."""
 
+from functools import cache
 from statistics import fmean
 
 from stages import markdown
@@ -21,8 +22,13 @@ def results(scores):
     return "\n\n".join(markdown(table(scores)) for table in (retrieval, changes, searching_again, agents))
 
 
+@cache
+def saved_in(folder):
+    return read_episode_file(folder / EPISODES)
+
+
 def episodes(folder, multi_hop=True):
-    found = read_episode_file(folder / EPISODES)
+    found = saved_in(folder)
     if not multi_hop:
         return [each for each in found if each.question.data_source not in MULTI_HOP]
     return [each for each in found if each.question.data_source in MULTI_HOP and shows_answer(each) is not None]
@@ -70,7 +76,7 @@ def searching_again(scores):
     rows = [["Searches again", "Its first hits lack the answer", "They hold it"]]
     for arm in SEARCHERS:
         searched = {False: [], True: []}
-        for each in read_episode_file(scores / f"{arm}_2" / EPISODES):
+        for each in saved_in(scores / f"{arm}_2"):
             if answers := findable_answers(each.question.golden_answers):
                 held = any(holds_answer(hit.contents, answers) for hit in each.context.passages)
                 searched[held].append(bool(each.searches))

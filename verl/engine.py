@@ -68,9 +68,7 @@ class Completion:
     log_probs: list[float]
     finish: Finish
     version: int | None = None  # of the weights that sampled it
-    resumed: tuple[
-        tuple[int, int], ...
-    ] = ()  # each place in `ids` from which another version sampled, and that version
+    resumed: tuple[tuple[int, int], ...] = ()  # as in `Span`: where other versions took over
     reasoning: str = ""  # what a server kept apart from the turn
     fault: Fault | None = None  # with no text, it ends the episode
 

@@ -23,9 +23,7 @@ def keep_freed_memory() -> None:
 
 
 def zeros_off_the_heap(like: Tensor, *shape: int) -> Tensor:
-    """For a large tensor that is made seldom. On a CPU its pages return to the kernel with it, and leave no hole."""
-    if not like.is_cpu:
-        return like.new_zeros(shape)
+    """For a large CPU tensor that is made seldom. Its pages return to the kernel with it, and leave no hole."""
     pages = mmap.mmap(-1, math.prod(shape) * like.element_size(), mmap.MAP_PRIVATE)
     return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
