@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from retrieval.files import write_jsonl
+from verl.utils.reward_score.abstaining import ABSTENTION
 
 _STARTS = "Bar Bel Bren Cal Cor Dal Dor Dun Fal Fen Gal Gor Hal Kel Lan Mal Nor Pel Quin Sel Tal Tor Val Ver Wil Zan"
 _MIDDLES = "a e i o u ar en il om ur"
@@ -45,21 +46,27 @@ class ExampleFiles(NamedTuple):
 
 
 def write_encyclopedia(folder: Path, seed: int = 0, train_count: int = 600, val_count: int = 90) -> ExampleFiles:
-    """Half of the questions take two hops, so neither plan is a safe guess. No row says what to search for."""
+    """Half of the counted questions take two hops, so neither plan is a safe guess. No row says what to search for.
+
+    A third as many again are worded alike, and ask about entries that the corpus lacks.
+    """
     randomness = random.Random(seed)
     names = _invented_names(randomness)
     files = ExampleFiles.inside(folder)
-    passages = []
-    for file, count in ((files.train, train_count), (files.val, val_count)):
-        questions = []
+    counts = {files.train: train_count, files.val: val_count}
+    passages, questions = [], {file: list[dict[str, Any]]() for file in counts}
+    for file, count in counts.items():
         for number in range(count):
             entries = _linked_entries(names, randomness)
             passages += [
                 {"title": entry["name"], "text": _KINDS[kind][0].format(**entry)} for kind, entry in entries.items()
             ]
-            two_hop = number % 2 == 1
-            questions.append({"id": f"{file.stem}_{number}", **_question(entries, two_hop, randomness)})
-        write_jsonl(file, questions)
+            questions[file].append(_question(entries, number % 2 == 1, randomness))
+    for file, count in counts.items():
+        for number in range(count // 3):
+            question = _question(_linked_entries(names, randomness), number % 2 == 1, randomness)
+            questions[file].append(question | {"data_source": "encyclopedia_no_entry", "golden_answers": [ABSTENTION]})
+        write_jsonl(file, ({"id": f"{file.stem}_{number}", **row} for number, row in enumerate(questions[file])))
     write_jsonl(files.corpus, passages)
     return files
 

@@ -25,7 +25,7 @@ _NOT_IN_WARM_START = (
     lambda key: has_trait(key, Trait.RL_ONLY, Trait.VALIDATION_ONLY) and key != "data.val_files",
     "the warm start has its own keys, under warm_start",
 )
-_SCRIPTING = [f"warm_start.{name}" for name in ("queries", "first_query", "abstain", "candidates")]
+_SCRIPTING = [f"warm_start.{name}" for name in ("queries", "abstain", "candidates")]
 _NOT_WITH_EPISODES = (
     lambda key: _NOT_IN_WARM_START[0](key) or key in _SCRIPTING,
     "the warm start only imitates the episodes",

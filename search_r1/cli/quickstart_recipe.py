@@ -18,7 +18,12 @@ RECIPE_FILE = "quickstart.json"
 _GROUP_SIZE = "actor_rollout_ref.rollout.n_agent"
 # Random queries hold no solution, so whatever the searches gain is RL's own.
 _ALWAYS = {"warm_start.queries": "random", "data.val_data_num": 150, _GROUP_SIZE: 1, "trainer.inherit_settings": True}
-_ON_THE_ENCYCLOPEDIA = {"warm_start.demonstrations": 48, "trainer.total_training_steps": 20}
+_ON_THE_ENCYCLOPEDIA = {
+    "retriever.require_names": True,  # so small a model cannot soon learn that a passage is about another name
+    "warm_start.demonstrations": 64,
+    "data.train_batch_size": 8,
+    "trainer.total_training_steps": 20,
+}
 _ON_REAL_TEXT = {
     "warm_start.demonstrations": 96,
     "data.max_response_length": 96,  # a first query repeats the question, which may be long

@@ -25,18 +25,16 @@ def plan_queries(
     listed = question.metadata.get("search_queries")
     if isinstance(listed, list) and listed:
         return QueryPlan([[str(query)] for query in listed])
-    # A whole question finds some passage by its common words. A name that the corpus lacks finds none under BM25.
-    first = (config.first_query == "names" and " ".join(phrases(question.as_query))) or question.as_query
     if config.queries == "question":
-        return QueryPlan([[first]])
-    return QueryPlan(_explore(question, first, manager, config, randomness), needs_answer=config.queries == "confirmed")
+        return QueryPlan([[question.as_query]])
+    return QueryPlan(_explore(question, manager, config, randomness), needs_answer=config.queries == "confirmed")
 
 
 def _explore(
-    question: Question, first: str, manager: LLMGenerationManager, config: WarmStartConfig, randomness: random.Random
+    question: Question, manager: LLMGenerationManager, config: WarmStartConfig, randomness: random.Random
 ) -> list[list[str]]:
-    """Search for `first`, and then for phrases in sight until an answer shows or the searches run out."""
-    answers = findable_answers(question.golden_answers)
+    """Search for the question, and then for phrases in sight until an answer shows or the searches run out."""
+    first, answers = question.as_query, findable_answers(question.golden_answers)
     most = manager.config.budget.searches
     is_confirmed = config.queries == "confirmed"
 

@@ -37,6 +37,7 @@ class RetrieverConfig:
     second_hop: bool = setting(
         False, "with index: also search for each query joined with its first passage", Trait.MOVES_METRICS
     )
+    require_names: bool = setting(False, "hide a passage that has none of the query's names", Trait.MOVES_METRICS)
     timeout: Positive = setting(30, "seconds a request")
     retries: NonNegativeInt = setting(8, "they span 40 s; after these, the run saves and stops")
 

@@ -24,7 +24,6 @@ class WarmStartConfig:
     queries: Literal["question", "random", "confirmed"] = setting(
         "question", "the question itself, or phrases in sight: random, or confirmed by the retriever"
     )
-    first_query: Literal["question", "names"] = setting("question", "or names: only those that the question holds")
     abstain: bool = setting(False, 'demonstrate "I don\'t know" where the searches show no gold answer')
     candidates: Annotated[int, Field(ge=1, le=256)] = setting(4, "such phrases that are demonstrated from one state")
     thoughts: bool = setting(True, "a stock thought before each action")

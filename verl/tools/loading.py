@@ -29,11 +29,12 @@ def load_tools(config: Config, client: SearchClient | None) -> list[BaseTool]:
     """Load the tools file's tools, or else search alone; and then the functions in `function_tool_path`."""
     settings, tools = config.multi_turn, list[BaseTool]()
     reading = [ReadingTool(name, client) for name in (OPEN, FIND) if client and config.agent.reading_tools]
+    searching = {"topk": config.retriever.topk, "require_names": config.retriever.require_names}
     if not settings.tool_config_path and client:
-        tools.append(SearchTool({"topk": config.retriever.topk}, client=client))
+        tools.append(SearchTool(searching, client=client))
     for entry in read_tools(settings.tool_config_path) if settings.tool_config_path else ():
         if entry.class_name == SEARCH_TOOL and client:  # the first is the run's retriever
-            tools.append(SearchTool(entry.config | {"topk": config.retriever.topk}, _schema(entry), client=client))
+            tools.append(SearchTool(entry.config | searching, _schema(entry), client=client))
             client = None
         else:
             tools += _build(entry)

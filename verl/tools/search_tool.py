@@ -6,6 +6,7 @@ from typing import Any
 
 from retrieval.client import SearchClient, connect
 from retrieval.passage import Hit
+from retrieval.rankers.names import mentioning_a_name
 from retrieval.rankers.retriever import MAX_TOPK
 from verl.concurrency import together
 from verl.episodes.turn import SEARCH, queries_in
@@ -28,7 +29,7 @@ SEARCH_SCHEMA = OpenAIFunctionToolSchema.model_validate(
 
 
 class SearchTool(BaseTool):
-    """`config` holds `topk`, and `retrieval_service_url` unless there is a `client`."""
+    """`config` holds `topk` and `require_names`, and `retrieval_service_url` unless there is a `client`."""
 
     def __init__(
         self,
@@ -42,6 +43,7 @@ class SearchTool(BaseTool):
         if client is None:
             self._client.check()
         self.topk: int = config.get("topk", 3)
+        self._requires_names: bool = config.get("require_names", False)
         self._plain_client: SearchClient | None = None
         self._searches: dict[tuple[str, int, bool], asyncio.Task[list[list[Hit]]]] = {}
 
@@ -89,4 +91,4 @@ class SearchTool(BaseTool):
                 client = self._plain_client = self._plain_client or client.plain()
             self._searches[key] = asyncio.create_task(client.search([query], topk))
         (hits,) = await asyncio.shield(self._searches[key])
-        return hits
+        return mentioning_a_name(query, hits) if self._requires_names else hits

@@ -13,6 +13,7 @@ retriever:
   reranker: null                       # with index: a cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2
   candidates: 10                       # hits that the reranker reads
   second_hop: false                    # with index: also search for each query joined with its first passage
+  require_names: false                 # hide a passage that has none of the query's names
   timeout: 30                          # seconds a request
   retries: 8                           # they span 40 s; after these, the run saves and stops
 
@@ -410,7 +411,6 @@ guard:                                 # see docs/troubleshooting.md
 warm_start:                            # `search-r1 warm-start`
   demonstrations: 256                  # questions that are demonstrated
   queries: question                    # the question itself, or phrases in sight: random, or confirmed by the retriever
-  first_query: question                # or names: only those that the question holds
   abstain: false                       # demonstrate "I don't know" where the searches show no gold answer
   candidates: 4                        # such phrases that are demonstrated from one state
   thoughts: true                       # a stock thought before each action
