@@ -3,6 +3,7 @@
 from functools import cache
 from statistics import fmean
 
+import numpy as np
 from stages import markdown
 
 from search_r1.analysis.scores import compare
@@ -14,12 +15,12 @@ from verl.utils.reward_score.qa_em import answer_score, findable_answers, holds_
 MULTI_HOP = ("2wikimultihopqa", "hotpotqa", "musique")
 BASELINES = ("plain", "second_hop", "reranked", "reranked_second_hop")
 RL_ARMS = ("rl_0", "rl_1")
-SEARCHERS = ("supervised", *RL_ARMS)
+SEARCHERS = ("supervised", *RL_ARMS, "written")
 AGENTS = ("agent_supervised", "agent_rl")
 
 
 def results(scores):
-    return "\n\n".join(markdown(table(scores)) for table in (retrieval, changes, searching_again, agents))
+    return "\n\n".join(markdown(table(scores)) for table in (retrieval, changes, searching_again, written, agents))
 
 
 @cache
@@ -82,6 +83,25 @@ def searching_again(scores):
                 searched[held].append(bool(each.searches))
         rows.append([arm, *(f"{fmean(searched[held] or [float('nan')]):.2f}" for held in (False, True))])
     return rows
+
+
+def written(scores):
+    rows = [["Written questions' share of the gain over", "Recall, 2", "EM, 2"]]
+    for baseline in ("plain", "reranked"):
+        arms = [episodes(scores / f"{name}_2") for name in (baseline, "written", "supervised")]
+        shares = [share_of_gain(*(list(map(score, arm)) for arm in arms)) for score in (shows_answer, answer_score)]
+        rows.append([baseline, *shares])
+    return rows
+
+
+def share_of_gain(baseline, written, people):
+    """With a 95% interval, from drawing the questions again."""
+    gains = np.array([written, people], dtype=float) - np.array(baseline, dtype=float)
+    drawn = gains[:, np.random.default_rng(0).integers(len(baseline), size=(2000, len(baseline)))].mean(2)
+    if np.quantile(drawn[1], 0.025) <= 0:
+        return "people's questions gained no more than chance"
+    shares = np.quantile(drawn[0] / np.maximum(drawn[1], 1e-9), [0.025, 0.975])
+    return "{:.0%} ({:.0%} to {:.0%})".format(gains[0].mean() / gains[1].mean(), *shares)
 
 
 def agents(scores):

@@ -3,7 +3,8 @@
     OMP_NUM_THREADS=1 python examples/searcher_study.py --data path/to/wikiqa --out runs/study
 
 Stop it at will: it resumes. Start one copy for each idle core. To choose settings, add --held-out 600, which scores
-training questions that no arm trains on, and never reads the validation files.
+training questions that no arm trains on, and never reads the validation files. The stages `index`, `questions` and
+`written` train a searcher from the corpus alone.
 """
 
 import argparse
@@ -27,14 +28,16 @@ class Study(Stages):
 
     def stages(self):
         given = self.given
-        yield "index", None, partial(search_r1, "index", given.data / "corpus.jsonl.gz", "--out", self.index)
+        yield "index", "", partial(search_r1, "index", given.data / "corpus.jsonl.gz", "--out", self.index)
         yield "split", "index", self.split
         yield "warm", "split", partial(self.supervise, "searcher", given.model, "warm", "mixed", given.demonstrations)
         for seed, arm in enumerate(RL_ARMS):
             yield arm, "warm", partial(self.reinforce, "searcher", "warm", arm, "mixed", f"trainer.seed={seed}")
         yield "supervised", "warm", self.supervise_further
+        yield "questions", "index", self.write_questions
+        yield "written", "questions", partial(self.supervise, "searcher", given.model, "written", "written", given.count)
         for arm in SEARCHERS:
-            yield f"eval_{arm}_2", arm, partial(self.score_searcher, arm)
+            yield f"eval_{arm}_2", f"split {arm}", partial(self.score_searcher, arm)
         for passages in (2, 6):
             for name in BASELINES:
                 yield f"eval_{name}_{passages}", "split", partial(self.score_baseline, name, passages)
@@ -62,6 +65,12 @@ class Study(Stages):
         multi_hop = [row for row in val if row["data_source"] in MULTI_HOP and findable_answers(row["golden_answers"])]
         for name, own in {"train": train, "mixed": mixed, "val": val, "multi_hop": multi_hop}.items():
             write_jsonl(self.out / f"{name}.jsonl", own)
+
+    def write_questions(self):
+        """One-hop questions are as few as among people's."""
+        files = "--index", self.index, "--out", self.out / "written.jsonl"
+        own = "--model", self.given.writer, "--count", self.given.count, "writer.bridge_share=0.85"
+        search_r1("questions", *files, *own, *self.settings)
 
     def supervise(self, preset, model, name, questions, count, *more):
         files = "--questions", self.out / f"{questions}.jsonl", "--index", self.index, "--out", self.out / name
@@ -115,6 +124,8 @@ if __name__ == "__main__":
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--reader", default="google/flan-t5-base")
     add("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2", help="for searchers and baselines alike")
+    add("--writer", default="google/flan-t5-base")
+    add("--count", type=int, default=1500, help="questions that it writes from the corpus (default: %(default)s)")
     add("--held-out", type=int, default=0, help="score this many training questions, and no validation questions")
     add("--demonstrations", type=int, default=600, help="of the searcher's warm start (default: %(default)s)")
     add("--agent-demonstrations", type=int, default=2000, help="of the answering agent's (default: %(default)s)")

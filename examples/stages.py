@@ -1,4 +1,4 @@
-"""Running a study's stages: each once, after the one that it needs, and by whichever copy of the script is free."""
+"""Running a study's stages: each once, after those that it needs, and by whichever copy of the script is free."""
 
 import fcntl
 import subprocess
@@ -10,7 +10,7 @@ SINGLE_HOP_SHARE = 0.15
 
 
 class Stages:
-    """A subclass yields `stages()`: each with its name, the stage that it needs, and its work."""
+    """A subclass yields `stages()`: each with its name, the names of those that it needs, and its work."""
 
     def __init__(self, out, recipe):
         self.out, self.done, self._recipe = out, out / "done", repr(recipe)
@@ -22,8 +22,8 @@ class Stages:
             sys.exit(f"{self.out} holds a study with other settings: choose another --out")
         record.write_text(self._recipe)
         stages = [stage for stage in self.stages() if not only or stage[0] in only]
-        while left := [stage for stage in stages if not (self.done / stage[0]).exists()]:
-            ready = [(name, work) for name, needs, work in left if not needs or (self.done / needs).exists()]
+        while left := [stage for stage in stages if not self.is_done(stage[0])]:
+            ready = [(name, work) for name, needs, work in left if all(map(self.is_done, needs.split()))]
             if not any(self.try_stage(name, work) for name, work in ready):
                 time.sleep(2)
 
@@ -33,11 +33,14 @@ class Stages:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
-            if not (self.done / name).exists():
+            if not self.is_done(name):
                 start = time.perf_counter()
                 work()
                 (self.done / name).write_text(f"{time.perf_counter() - start:.1f}")
         return True
+
+    def is_done(self, stage):
+        return (self.done / stage).exists()
 
     def minutes_of(self, stage):
         return float((self.done / stage).read_text()) / 60

@@ -1,5 +1,6 @@
 """From passages and questions to a trained agent, by calling the other commands. A finished stage is not run again."""
 
+import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -8,7 +9,7 @@ from pathlib import Path
 from data_preprocess.encyclopedia import ExampleFiles, write_encyclopedia
 from data_preprocess.prepare import gather
 from retrieval.corpus import DEFAULT_CONVERSION, Conversion, read_corpus
-from retrieval.files import require_writable_folder, write_json
+from retrieval.files import atomic_directory, require_writable_folder, write_json
 from retrieval.rankers.index import build_index
 from search_r1.analysis.report.page import write_report
 from search_r1.cli import commands
@@ -16,7 +17,6 @@ from search_r1.cli.prepare import prepare
 from search_r1.cli.quickstart_recipe import RECIPE_FILE, check_folder, recipe
 from search_r1.cli.quickstart_searcher import quickstart_searcher
 from search_r1.cli.quickstart_summary import print_summary
-from search_r1.cli.quickstart_training import reinforce
 from verl.config import MODEL_KEY, load_config
 from verl.config.sources import as_overrides
 from verl.config.values import Mode
@@ -27,7 +27,9 @@ from verl.data.question_sources import are_the_same, question_files
 from verl.errors import UserError
 from verl.hub import locate_model
 from verl.preflight.methods import check_methods
+from verl.runs.inheriting import training_config
 from verl.runs.saved_episodes import SUMMARY
+from verl.trainer import main_ppo
 
 _EPISODE_TOKENS = {"encyclopedia": 130, "real text": 300}  # typical, after the instructions
 
@@ -105,7 +107,11 @@ def _run_stages(out: Path, files: ExampleFiles, conversion: Conversion, model: s
     if not warm.exists():
         commands.warm_start(model, train, warm, index, settings=settings, report=_discard)
     evaluate("warm_start", warm, "search")
-    reinforce(warm, train, index, out / "run", final, settings)
+    if not final.exists():  # It appears whole, and marks the stage as finished.
+        paths = {"data.train_files": [train], "retriever.index": index, "trainer.default_local_dir": out / "run"}
+        main_ppo.train(training_config(settings, fixed={MODEL_KEY: warm, **paths}))
+        with atomic_directory(final) as draft:
+            shutil.copytree(locate_model(out / "run"), draft, dirs_exist_ok=True)
     evaluate("rl", final, "search")
     evaluate("direct", final, "direct")
 

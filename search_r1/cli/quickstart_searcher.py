@@ -14,7 +14,6 @@ from search_r1.analysis.report.page import write_report
 from search_r1.cli import commands, questions
 from search_r1.cli.prepare import prepare
 from search_r1.cli.quickstart_recipe import FORMAT_VERSION, RECIPE_FILE, check_folder
-from search_r1.cli.quickstart_training import reinforce
 from search_r1.cli.quickstart_verdict import print_verdict
 from verl.config import MODEL_KEY, Config, load_config
 from verl.config.loader import flat_settings
@@ -27,16 +26,13 @@ from verl.hub import is_url, locate_model
 from verl.preflight.methods import check_methods
 from verl.runs.saved_episodes import SUMMARY
 
-# Writing and RL stop by the clock and the other stages by their counts, so that all fit 90 minutes on two cores.
+# Writing stops by the clock and the other stages by their counts, so that all fit 90 minutes on two cores.
+# There is no RL: in equal time it has not beaten supervision.
 _RECIPE = {
     "writer.count": 750,
     "writer.minutes": 30,
     "writer.val_share": 0.2,
-    "warm_start.demonstrations": 400,
-    "trainer.total_training_steps": None,
-    "trainer.total_training_minutes": 15,
-    "trainer.total_epochs": 5,
-    "trainer.inherit_settings": True,
+    "warm_start.demonstrations": 600,
     "data.val_data_num": 150,
 }
 _EPISODE_TOKENS = 250
@@ -121,27 +117,22 @@ def _say_how_long(config: Config) -> None:
     from search_r1.cli.time_estimate import estimate_minutes
 
     writing = f"up to {config.writer.minutes:g} min" if config.writer.minutes else "some time"
+    minutes = estimate_minutes(config, _EPISODE_TOKENS, reinforces=False)
     say(
-        f"This should take {writing} to write questions, and about {estimate_minutes(config, _EPISODE_TOKENS)} min to "
-        "train and score, downloads aside. If you stop it, the same command resumes."
+        f"This should take {writing} to write questions, and about {minutes} min to train and score, downloads aside. "
+        "If you stop it, the same command resumes."
     )
 
 
 def _train_and_score(out: Path, model: str, settings: Sequence[str]) -> None:
     index, train, val = out / "index", out / "data" / "train.jsonl", out / "data" / "val.jsonl"
-    warm, final = out / "warm_start", out / "model"
-
-    def evaluate(name: str, model: Path, *more: str) -> None:
-        own = [*settings, *as_overrides({"reader.cache": str(out / "eval" / "replies.sqlite")}), *more]
-        if not (out / "eval" / name / SUMMARY).exists():
-            commands.evaluate(str(model), val, out / "eval" / name, index, settings=own, report=_discard)
-
-    if not warm.exists():
+    final, scores = out / "model", out / "eval" / "searcher"
+    if not final.exists():
         own = [*settings, *as_overrides({"data.val_files": [str(val)]})]  # They are only kept out of its questions.
-        commands.warm_start(model, train, warm, index, settings=own, report=_discard)
-    evaluate("warm_start", warm)
-    reinforce(warm, train, index, out / "run", final, settings)
-    evaluate("rl", final, "baselines.enable=false")
+        commands.warm_start(model, train, final, index, settings=own, report=_discard)
+    if not (scores / SUMMARY).exists():
+        own = [*settings, *as_overrides({"reader.cache": str(out / "eval" / "replies.sqlite")})]
+        commands.evaluate(str(final), val, scores, index, settings=own, report=_discard)
 
 
 def _discard(note: str) -> None:

@@ -25,10 +25,6 @@ class Way(NamedTuple):
     seconds: float | None
     flags: list[str]  # of `serve`
 
-    @property
-    def is_searcher(self) -> bool:
-        return "--searcher" in self.flags
-
 
 def print_verdict(out: Path, config: Config, has_own_questions: bool, report: Path) -> None:
     ways, passages = _ways(out, config), config.reader.passages
@@ -38,7 +34,7 @@ def print_verdict(out: Path, config: Config, has_own_questions: bool, report: Pa
         print("A few of your own are a better test: see --val-questions.")
     words, best = verdict(ways)
     print(f"{words}\nThe report is {report}.")
-    searcher = best if best.is_searcher else _best([way for way in ways if way.is_searcher])
+    searcher = ways[-1]
     common = ["--index", str(out / "index"), "--topk", str(passages)]
     if best is not searcher:
         print(f"Serve {best.name}:\n    {shlex.join(['search-r1', 'serve', *common, *best.flags])}")
@@ -48,13 +44,13 @@ def print_verdict(out: Path, config: Config, has_own_questions: bool, report: Pa
 
 
 def verdict(ways: Sequence[Way]) -> tuple[str, Way]:
-    """The first is plain retrieval, which holds unless another beats it by more than chance would."""
-    plain, searcher = ways[0], _best([way for way in ways if way.is_searcher])
-    best = _best([plain, *(way for way in ways if _beats(way, plain))])
+    """The first is plain retrieval, which holds unless another beats it beyond chance. The last is the searcher."""
+    plain, searcher = ways[0], ways[-1]
+    best = max([plain, *(way for way in ways if _beats(way, plain))], key=lambda way: sum(way.found))
     won, lost = _won_and_lost(searcher, plain)
     if _beats(searcher, plain):
         words = f"The searcher beat {_PLAIN}." + (
-            "" if best.is_searcher else " But a cheaper way did at least as well."
+            "" if best is searcher else " But a cheaper way did at least as well."
         )
     elif won > lost:
         words = f"The searcher did not clearly beat {_PLAIN}: {won} questions won and {lost} lost may be chance."
@@ -65,7 +61,7 @@ def verdict(ways: Sequence[Way]) -> tuple[str, Way]:
 
 def _ways(out: Path, config: Config) -> list[Way]:
     """The cheapest first."""
-    scores = out / "eval" / "warm_start"
+    scores = out / "eval" / "searcher"
     reranker, scored = config.retriever.reranker or config.baselines.reranker, read_summary(scores)["baselines"]
     reranked = ["--reranker", str(reranker), "--candidates", str(config.baselines.candidates)]
     baselines = {
@@ -76,8 +72,7 @@ def _ways(out: Path, config: Config) -> list[Way]:
     }
     return [
         *(_way(scores / "baselines" / key, *baselines[key]) for key in baselines if key in scored),
-        _way(scores, "the searcher after its warm start", ["--searcher", str(out / "warm_start")]),
-        _way(out / "eval" / "rl", "the searcher after RL", ["--searcher", str(out / "model")]),
+        _way(scores, "the searcher", ["--searcher", str(out / "model")]),
     ]
 
 
@@ -86,10 +81,6 @@ def _way(folder: Path, name: str, flags: list[str]) -> Way:
     episodes, summary = read_episode_file(folder / EPISODES), read_summary(folder)
     found = [bool(answer_score(each) if shows_answer(each) is None else shows_answer(each)) for each in episodes]
     return Way(name, found, summary["em"], summary["seconds"], flags)
-
-
-def _best(ways: Sequence[Way]) -> Way:
-    return max(ways, key=lambda way: sum(way.found))
 
 
 def _won_and_lost(way: Way, other: Way) -> tuple[int, int]:

@@ -16,7 +16,7 @@ _EVALUATED = 2.5
 _LOADING_AND_SAVING_SECONDS = 40
 
 
-def estimate_minutes(config: Config, episode_tokens: int) -> int:
+def estimate_minutes(config: Config, episode_tokens: int, reinforces: bool = True) -> int:
     model = config.actor_rollout_ref.model
     device = choose_device(config.trainer.device)
     flops_per_pass = forward_flops(load_shape(model.path), np.full(episode_tokens, episode_tokens), episode_tokens // 3)
@@ -28,4 +28,4 @@ def estimate_minutes(config: Config, episode_tokens: int) -> int:
     other_passes = _DEMONSTRATION * config.warm_start.demonstrations * config.warm_start.epochs
     other_passes += _EVALUATED * 3 * (config.data.val_data_num or 500)
     minutes = other_passes * minutes_per_pass + _LOADING_AND_SAVING_SECONDS / 60
-    return math.ceil(minutes + (rl_minutes if math.isfinite(rl_minutes) else 0))
+    return math.ceil(minutes + (rl_minutes if reinforces and math.isfinite(rl_minutes) else 0))

@@ -15,9 +15,8 @@ from support.runs import A, read_rows
 from support.serving import CLI, found_ids, server_process
 from support.writers import films, word, writer_app
 
-SMALL = f"""{A}.model.dtype=float32 writer.count=16 warm_start.demonstrations=4 trainer.total_training_steps=1
-    data.train_batch_size=2 algorithm.branching.candidates=2 data.max_obs_length=200 data.max_response_length=48
-    data.max_prompt_length=1024 baselines.reranker=null reader.max_tokens=2""".split()
+SMALL = f"""{A}.model.dtype=float32 writer.count=16 warm_start.demonstrations=4 data.max_obs_length=200
+    data.max_response_length=48 data.max_prompt_length=1024 baselines.reranker=null reader.max_tokens=2""".split()
 
 
 @pytest.fixture
@@ -38,7 +37,7 @@ def test_a_folder_becomes_a_searcher_after_a_useless_writer_and_the_command_resu
     printed, out = capsys.readouterr().out, tmp_path / "out"
     assert read_manifest(out / "index")["conversion"]["passage_words"] == 50
     assert f"{len(read_rows(out / 'data' / 'val.jsonl'))} questions, 2 passages each" in printed
-    assert re.search(r"the searcher after RL +\d\.\d{3}", printed) and "favours the searcher" in printed
+    assert re.search(r"the searcher +\d\.\d{3}", printed) and "favours the searcher" in printed
     assert "did not beat plain retrieval. Recommended: plain retrieval" in printed  # Its weights are random.
     served = [build_parser().parse_args(shlex.split(line)[1:]) for line in re.findall("    search-r1 .*", printed)]
     assert [bool(each.searcher) for each in served] == [False, True, True]
