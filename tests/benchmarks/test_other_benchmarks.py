@@ -1,27 +1,46 @@
 """The benchmarks of data, retrieval and reports, and the study, at a tiny size. No time is judged."""
 
+import gzip
+import json
 import runpy
+import shutil
 
 import pytest
 
+from retrieval.corpus import read_corpus
 from search_r1.cli.main import main
 
 from support.served import said, stand_in
 from support.serving import ROOT
+from support.writers import films, writer_app
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_searchers_study(small_data, small_model, tmp_path, monkeypatch, capsys):
-    sizes = "--demonstrations", 4, "--agent-demonstrations", 4, "--minutes", 0.1, "--steps", 1
-    models = "--model", small_model, "--reader", small_model, "--reranker", "null", "reader.max_tokens=2"
+def test_the_searchers_study(small_data, small_model, run_app, tmp_path, monkeypatch, capsys):
+    data, out = tmp_path / "data", tmp_path / "out"
+    sizes = "--demonstrations", 4, "--agent-demonstrations", 4, "--count", 4, "--minutes", 0.1, "--steps", 1
+    models = "--model", small_model, "--reader", small_model, "--writer", f"{run_app(writer_app())}/v1"
+    arguments = "", "--data", data, "--out", out, *sizes, *models, "--reranker", "null", "reader.max_tokens=2"
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr("stages.search_r1", lambda *arguments: main(list(map(str, arguments))))
-    arguments = "", "--data", small_data / "wikiqa", "--out", tmp_path, *sizes, *models
-    monkeypatch.setattr("sys.argv", list(map(str, arguments)))
-    runpy.run_path(str(ROOT / "examples" / "searcher_study.py"), run_name="__main__")
+
+    def study(*more):
+        monkeypatch.setattr("sys.argv", list(map(str, (*arguments, *more))))
+        runpy.run_path(str(ROOT / "examples" / "searcher_study.py"), run_name="__main__")
+
+    data.mkdir()
+    corpus = [*read_corpus(small_data / "wikiqa" / "corpus.jsonl.gz"), *films(8)]
+    (data / "corpus.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, corpus)).encode()))
+    study("--only", "index", "--only", "questions", "--only", "written")  # No question file exists yet.
+    assert (out / "written" / "config.json").exists()
+
+    for file in (small_data / "wikiqa").glob("*.jsonl"):
+        shutil.copy(file, data)
+    study()
     table = capsys.readouterr().out
-    assert "| second_hop |" in table and "| agent_rl |" in table and (tmp_path / "report.html").exists()
+    assert all(f"| {row} |" in table for row in ("second_hop", "written", "agent_rl"))
+    assert (out / "report.html").exists()
 
 
 def test_served_searcher(results, tiny_model, colour_task):

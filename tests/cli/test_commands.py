@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from collections import Counter
 import shlex
 import shutil
 import subprocess
@@ -78,10 +79,12 @@ def test_a_baseline_never_searches_and_only_rag_sees_passages(checkpoint, colour
 def test_the_encyclopedia_asks_about_unseen_entities_and_its_searches_find_the_answers(tiny_model, tmp_path):
     files = write_encyclopedia(tmp_path)
     train, val = read_rows(files.train), read_rows(files.val)
-    assert len(val) >= 60 and 2 * sum(row["data_source"].endswith("two_hop") for row in val) == len(val)
+    kinds = Counter(row["data_source"].removeprefix("encyclopedia_") for row in val)
+    assert kinds == {"one_hop": 45, "two_hop": 45, "no_entry": 30}
     assert not any("metadata" in row for row in (*train, *val))
     names = [set(re.findall(r"(?<= )[A-Z][a-z]+", "\n".join(row["question"] for row in rows))) for rows in (train, val)]
     assert len(names[1]) == len(val) and not names[0] & names[1]
+    assert len(names[1] - set(re.findall(r"\w+", files.corpus.read_text()))) == kinds["no_entry"]
 
     build_index(files.corpus, tmp_path / "index")
     settings = f"data.train_files={files.train}", f"retriever.index={tmp_path / 'index'}", "retriever.topk=1"

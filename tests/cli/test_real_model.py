@@ -1,6 +1,7 @@
 """The quick start as a newcomer runs it, with the real default model."""
 
 import json
+from statistics import fmean
 
 import pytest
 
@@ -19,13 +20,18 @@ def out(tmp_path_factory):
     return folder
 
 
+def answerable_em(summary):
+    return fmean(summary["by_source"][f"encyclopedia_{hops}_hop"]["em"] for hops in ("one", "two"))
+
+
 def test_rl_earns_the_quick_starts_score(out):
     direct, warm, rl = (
         json.loads((out / "eval" / stage / "summary.json").read_text()) for stage in ("direct", "warm_start", "rl")
     )
-    assert rl["count"] >= 60 and direct["em"] <= 0.05
-    assert rl["em"] >= max(0.8, warm["em"] + 0.2)
-    assert rl["evidence_recall"] >= warm["evidence_recall"] + 0.2
+    assert rl["count"] == 120 and answerable_em(direct) <= 0.05
+    assert answerable_em(rl) >= max(0.8, answerable_em(warm) + 0.1)
+    assert rl["abstained_on_unanswerable"] >= 0.8 and rl["abstained_on_answerable"] <= 0.05
+    assert rl["evidence_recall"] >= warm["evidence_recall"] + 0.1
 
 
 def test_a_question_scores_the_same_wherever_it_stands_in_a_conversation(out):

@@ -17,7 +17,7 @@ from verl.utils.reward_manager import RewardManager
 from verl.utils.reward_score.abstaining import abstains
 
 from support.runs import configure
-from support.scripted import QUESTION, play
+from support.scripted import QUESTION, index_of, play
 
 ATLANTIS = Question("a", "What is the capital of Atlantis?", ("I don't know",), "nq")
 HIT, MISS, NOTHING = (f"<search> {query} </search>" for query in ("France", "Italy", "Atlantis"))
@@ -100,5 +100,27 @@ def test_the_warm_start_abstains_on_marked_rows_and_on_others_only_if_asked(tiny
         return [(each.searches[0].argument, each.answer) for each in episodes]
 
     assert demonstrated() == [(QUESTION.text, "Paris"), (ATLANTIS.text, "I don't know")]
-    expected = [("France", "Paris"), ("Atlantis", "I don't know"), ("Spain", "I don't know")]
-    assert demonstrated("warm_start.abstain=true", "warm_start.first_query=names") == expected
+    assert [answer for _, answer in demonstrated("warm_start.abstain=true")] == ["Paris", *["I don't know"] * 2]
+
+
+@pytest.mark.parametrize(
+    ("query", "is_shown"),
+    [
+        ("What is the capital of Atlantis?", False),
+        ("What is Atlantis's capital?", False),
+        ("What is the capital of France?", True),
+        ("What is France's capital?", True),
+        ("France or Atlantis: which has a capital?", True),
+        ("Name the capital", True),
+        ("what is the capital of atlantis?", True),
+        ("Which capital should I see?", True),
+    ],
+)
+def test_required_names_hide_only_a_passage_about_other_names(tmp_path, query, is_shown):
+    index = index_of(tmp_path)
+
+    def shows_paris(*settings):
+        episode = play([f"<search> {query} </search>", ABSTAIN], index, *settings).trajectory
+        return "Paris" in episode.searches[0].shown
+
+    assert shows_paris() and shows_paris("retriever.require_names=true") == is_shown
