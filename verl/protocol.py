@@ -36,10 +36,6 @@ class DataProto:
     def batch(self) -> "PaddedBatch":
         return PaddedBatch(self)
 
-    def split(self, size: int) -> list["DataProto"]:
-        """Parts of at most `size`, which hold these same trajectories and not copies."""
-        return [self.select(range(len(self))[start : start + size]) for start in range(0, len(self), size)]
-
     def select(self, indices: Sequence[int]) -> "DataProto":
         per_token = {key: [rows[index] for index in indices] for key, rows in self.per_token.items()}
         return DataProto([self.trajectories[index] for index in indices], self.meta_info, per_token)

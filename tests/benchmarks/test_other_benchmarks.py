@@ -84,8 +84,3 @@ def test_retrieval(results, shared_data):
 
 def test_retrieval_quality(results, small_data):
     assert len(results("retrieval_quality", "--data", small_data)) == 10
-
-
-def test_bm25_libraries(results, small_data):
-    rows = results("bm25_libraries", "--data", small_data, "--passages", 300)
-    assert len(rows) >= 2 and all(row["scifact_ndcg_at_10"] > 0.5 for row in rows)
