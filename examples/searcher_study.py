@@ -35,7 +35,11 @@ class Study(Stages):
             yield arm, "warm", partial(self.reinforce, "searcher", "warm", arm, "mixed", f"trainer.seed={seed}")
         yield "supervised", "warm", self.supervise_further
         yield "questions", "index", self.write_questions
-        yield "written", "questions", partial(self.supervise, "searcher", given.model, "written", "written", given.count)
+        yield (
+            "written",
+            "questions",
+            partial(self.supervise, "searcher", given.model, "written", "written", given.count),
+        )
         for arm in SEARCHERS:
             yield f"eval_{arm}_2", f"split {arm}", partial(self.score_searcher, arm)
         for passages in (2, 6):

@@ -1,4 +1,4 @@
-"""A retriever returns its best passage even where the corpus has none on the query's subject. Names tell those apart."""
+"""A retriever returns its best passage even where the corpus has none on the subject. Names tell those apart."""
 
 import re
 from collections.abc import Sequence

@@ -1,10 +1,10 @@
 import json
 import os
 import re
-from collections import Counter
 import shlex
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
