@@ -132,7 +132,7 @@ if __name__ == "__main__":
     add("--count", type=int, default=1500, help="questions that it writes from the corpus (default: %(default)s)")
     add("--held-out", type=int, default=0, help="score this many training questions, and no validation questions")
     add("--demonstrations", type=int, default=600, help="of the searcher's warm start (default: %(default)s)")
-    add("--agent-demonstrations", type=int, default=2000, help="of the answering agent's (default: %(default)s)")
+    add("--agent-demonstrations", type=int, default=4000, help="of the answering agent's (default: %(default)s)")
     add("--answer-loss", type=float, default=0.1, help="its supervised term in RL (default: %(default)s)")
     add("--minutes", type=float, default=15, help="for each arm, after its warm start (default: %(default)s)")
     add("--steps", type=int, help="stop RL here, even if it has minutes left")
