@@ -42,6 +42,11 @@ def test_the_searchers_study(small_data, small_model, run_app, tmp_path, monkeyp
     assert all(f"| {row} |" in table for row in ("second_hop", "written", "agent_rl"))
     assert (out / "report.html").exists()
 
+    commands = []
+    monkeypatch.setattr("stages.search_r1", lambda command, *_: commands.append(command))
+    study()
+    assert commands == ["report"] and "| written |" in capsys.readouterr().out
+
 
 def test_served_searcher(results, tiny_model, colour_task):
     files = "--model", tiny_model, "--questions", colour_task.train, "--index", colour_task.index

@@ -29,9 +29,9 @@ def test_rl_earns_the_quick_starts_score(out):
         json.loads((out / "eval" / stage / "summary.json").read_text()) for stage in ("direct", "warm_start", "rl")
     )
     assert rl["count"] == 120 and answerable_em(direct) <= 0.05
-    assert answerable_em(rl) >= max(0.8, answerable_em(warm) + 0.1)
+    assert answerable_em(rl) >= max(0.8, answerable_em(warm) + 0.2)
     assert rl["abstained_on_unanswerable"] >= 0.8 and rl["abstained_on_answerable"] <= 0.05
-    assert rl["evidence_recall"] >= warm["evidence_recall"] + 0.1
+    assert rl["evidence_recall"] >= warm["evidence_recall"] + 0.2
 
 
 def test_a_question_scores_the_same_wherever_it_stands_in_a_conversation(out):

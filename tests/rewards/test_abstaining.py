@@ -100,7 +100,8 @@ def test_the_warm_start_abstains_on_marked_rows_and_on_others_only_if_asked(tiny
         return [(each.searches[0].argument, each.answer) for each in episodes]
 
     assert demonstrated() == [(QUESTION.text, "Paris"), (ATLANTIS.text, "I don't know")]
-    assert [answer for _, answer in demonstrated("warm_start.abstain=true")] == ["Paris", *["I don't know"] * 2]
+    expected = [(QUESTION.text, "Paris"), (ATLANTIS.text, "I don't know"), (spain.text, "I don't know")]
+    assert demonstrated("warm_start.abstain=true") == expected
 
 
 @pytest.mark.parametrize(
