@@ -13,12 +13,14 @@ from functools import partial
 from pathlib import Path
 
 from searcher_results import AGENTS, BASELINES, MULTI_HOP, RL_ARMS, SEARCHERS, results
-from stages import SINGLE_HOP_SHARE, Stages, search_r1
+from stages import Stages, search_r1
 
 from retrieval.files import read_records, write_jsonl
 from verl.utils.reward_score.qa_em import findable_answers
 
 A = "actor_rollout_ref"
+# The single-hop questions only teach a searcher to stop, and fewer of them are enough for that.
+SINGLE_HOP_SHARE = 0.15
 
 
 class Study(Stages):

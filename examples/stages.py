@@ -5,9 +5,6 @@ import subprocess
 import sys
 import time
 
-# The single-hop questions only teach a searcher to stop, and fewer of them are enough for that.
-SINGLE_HOP_SHARE = 0.15
-
 
 class Stages:
     """A subclass yields `stages()`: each with its name, the names of those that it needs, and its work."""
