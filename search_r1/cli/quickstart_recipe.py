@@ -20,7 +20,7 @@ _GROUP_SIZE = "actor_rollout_ref.rollout.n_agent"
 _ALWAYS = {"warm_start.queries": "random", "data.val_data_num": 150, _GROUP_SIZE: 1, "trainer.inherit_settings": True}
 _ON_THE_ENCYCLOPEDIA = {
     "retriever.require_names": True,  # so small a model cannot soon learn that a passage is about another name
-    # With fewer demonstrations and no warm-up, RL's first rewarded abstentions ended all second searches.
+    # With fewer demonstrations and no warm-up, the model stops making second searches early in RL.
     "warm_start.demonstrations": 128,
     "actor_rollout_ref.actor.optim.lr_warmup_steps": 3,
     "trainer.total_training_steps": 20,
