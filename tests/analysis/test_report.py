@@ -209,6 +209,18 @@ def test_a_live_page_is_updated_under_a_filter_and_an_open_episode(page, train, 
     assert opened.bounding_box()["y"] == pytest.approx(top, abs=1)
 
 
+def test_an_open_episode_does_not_creep_over_many_updates(page, branching, tmp_path):
+    open_report(page, tmp_path, branching)
+    page.locator("#list summary").nth(20).click()
+    opened = page.locator("#list [open]")
+    expect(opened).to_contain_text("gold:")
+    top = opened.bounding_box()["y"]
+    for _ in range(20):
+        # A line of the verdict is not a whole number of pixels high.
+        page.evaluate("data.verdict.push({text: 'One more line.'}), showInPlace()")
+        assert opened.bounding_box()["y"] == pytest.approx(top, abs=1)
+
+
 def test_a_live_page_survives_a_folder_that_is_gone_and_files_that_are_cut(page, branching, run_app, tmp_path):
     root = tmp_path / "root"
     run = shutil.copytree(branching, root / "run")

@@ -1,5 +1,6 @@
 const FOLLOW_MILLISECONDS = 2000;
 let data = JSON.parse($("#data").textContent);
+let unscrolled = 0; // A browser scrolls by whole pixels. The rest waits for the next update, or the page would creep.
 
 function showAll() {
   showVerdict();
@@ -18,7 +19,10 @@ function showInPlace() {
   const anchors = scrollY ? candidates.filter(isInView).map((node) => [node, node.getBoundingClientRect().top]) : [];
   showAll();
   const [anchor, top] = anchors.find(([node]) => node.isConnected) ?? [];
-  if (anchor) scrollBy(0, anchor.getBoundingClientRect().top - top);
+  if (!anchor) return;
+  const shift = () => anchor.getBoundingClientRect().top - top + unscrolled;
+  scrollBy(0, shift());
+  unscrolled = shift() % 1;
 }
 
 // Gives what keeps the page from being up to date, if anything does.
