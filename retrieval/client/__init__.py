@@ -8,6 +8,7 @@ from retrieval.client.local import LocalClient
 from retrieval.client.remote import RemoteClient
 from retrieval.files import UserError
 from retrieval.rankers.index import open_index
+from retrieval.rankers.latest import LatestIndex
 from retrieval.rankers.rerank import DEFAULT_CANDIDATES, Reranked, Reranker
 from retrieval.rankers.retriever import RetrieverOutage
 from retrieval.rankers.second_hop import SecondHop
@@ -26,14 +27,15 @@ def connect(
     candidates: int = DEFAULT_CANDIDATES,
     encoder: str | None = None,
     second_hop: bool = False,
+    follow: bool = False,
 ) -> SearchClient:
     """A client for the index folder `index` if it is given, else for the servers at `url`.
 
     Each request gets `timeout` seconds, and each server `retries` more tries after the first. A `reranker` orders the
-    index's first `candidates` hits.
+    index's first `candidates` hits. The client keeps the passages that it began with, unless it is to `follow` updates.
     """
     if index is not None:
-        base = open_index(index, encoder)
+        base = LatestIndex(index, encoder) if follow else open_index(index, encoder)
         reranker = Reranker(reranker) if reranker and isinstance(reranker, str) else reranker
         retriever = Reranked(base, reranker, candidates) if isinstance(reranker, Reranker) else base
         return LocalClient(SecondHop(retriever, base) if second_hop else retriever, f"The index {index}")
@@ -47,4 +49,4 @@ def connect(
         )
     if not url:
         raise UserError("No retriever is set. Give an index folder, or a URL like http://127.0.0.1:8000/retrieve.")
-    return RemoteClient([url] if isinstance(url, str) else url, timeout, retries)
+    return RemoteClient([url] if isinstance(url, str) else url, timeout, retries, follow)

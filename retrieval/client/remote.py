@@ -49,13 +49,14 @@ _Ask = Callable[[_Server], Awaitable[list[list[Hit]]]]
 
 
 class RemoteClient(BatchingClient):
-    def __init__(self, urls: Sequence[str], timeout: float, retries: int) -> None:
+    def __init__(self, urls: Sequence[str], timeout: float, retries: int, follow: bool = False) -> None:
         super().__init__(servers=len(urls))
         if not timeout > 0 or retries < 0:
             raise UserError(f"The retriever needs timeout > 0 and retries >= 0, but they are {timeout} and {retries}.")
         self._servers = [_Server(parse_url(url), f"The retriever at {redact_url(url)}") for url in urls]
         self._timeout = timeout
         self._retries = retries
+        self._follows = follow
         self._has_replied = False
         self._headers = {b"Content-Type": b"application/json"}
         if token := os.environ.get(TOKEN_VARIABLE, "").strip():
@@ -158,7 +159,7 @@ class RemoteClient(BatchingClient):
 
     def _require_same_retriever(self, fingerprint: str | None) -> None:
         """Checked on every reply, since a server can be started again on another index."""
-        if not self._has_replied:
+        if self._follows or not self._has_replied:
             self.fingerprint, self._has_replied = fingerprint, True
         if fingerprint != self.fingerprint:
             problem = f"has the fingerprint {fingerprint}, where {self.fingerprint} is in use"
@@ -168,7 +169,7 @@ class RemoteClient(BatchingClient):
         # A connection for each batch costs little, and none outlives its event loop or goes stale between steps.
         async with httpx.AsyncClient(verify=self._tls, trust_env=not is_this_machine(url.host), timeout=None) as http:
             # With this, a server whose index is updated goes on giving the passages that the run began with.
-            held = {FINGERPRINT_HEADER.encode(): (self.fingerprint or "any").encode()}
+            held = {} if self._follows else {FINGERPRINT_HEADER.encode(): (self.fingerprint or "any").encode()}
             return await http.post(url, content=body, headers=self._headers | held)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from retrieval.rankers.latest import file_state, warn_of_the_former
 from retrieval.rankers.retriever import FINGERPRINT_HEADER
 
 _POLL_SECONDS = 1.0
@@ -34,7 +35,7 @@ class Following:
 
     def __init__(self, open_app: Callable[[], Opened], manifest: Path) -> None:
         self._open_app, self._manifest = open_app, manifest
-        self._seen = self._state()
+        self._seen = file_state(self._manifest)
         self._forms = [open_app()]  # the newest first
         self._lock = threading.Lock()
         threading.Thread(target=self._watch, name="following", daemon=True).start()
@@ -54,18 +55,11 @@ class Following:
                 if wanted:
                     form.held_until = time.monotonic() + _HELD_SECONDS
 
-    def _state(self) -> tuple[int, int] | None:
-        try:
-            facts = self._manifest.stat()
-        except OSError:  # The folder is absent for a moment while it is replaced.
-            return None
-        return facts.st_ino, facts.st_mtime_ns
-
     def _watch(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
             self._close_unused()
-            if (state := self._state()) not in (None, self._seen):
+            if (state := file_state(self._manifest)) not in (None, self._seen):
                 self._seen = state
                 self._move()
 
@@ -73,10 +67,9 @@ class Following:
         try:
             form = self._open_app()
         except Exception as error:  # Even a lack of memory must not end the watch.
-            print(f"warning: the former index is still served: {str(error) or type(error).__name__}", file=sys.stderr)
-            return
-        if self._state() != self._seen:  # It may hold parts of two indexes, and the next round opens it again.
-            return form.close()
+            return warn_of_the_former(error)
+        if file_state(self._manifest) != self._seen:
+            return form.close()  # It may hold parts of two indexes, and the next round opens it again.
         with self._lock:
             self._forms.insert(0, form)
         print(f"Now serving the updated {self._manifest.parent}.", file=sys.stderr, flush=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from retrieval import retrieval_server
-from retrieval.rankers.index import open_index
-from retrieval.rankers.retriever import TOKEN_VARIABLE
+from retrieval.rankers.latest import LatestIndex
+from retrieval.rankers.retriever import TOKEN_VARIABLE, Retriever
 from retrieval.server import listening
 from retrieval.server.routes import MAX_BODY_BYTES, Gate
 from retrieval.server.service import Service
@@ -81,13 +81,14 @@ def mcp(
 
     with ExitStack() as opened:
         if searcher:
-            service = Service(opened.enter_context(open_searcher(policy, index, None, settings)))
+            retriever: Retriever = opened.enter_context(open_searcher(policy, index, None, settings, follow=True))
         elif index:
             _refuse_a_searchers(settings)
-            service = Service(open_index(index))
+            retriever = LatestIndex(index)
         else:
             raise UserError("there is nothing to serve: give --index or --searcher")
-        tools = create_server(service, topk, bool(searcher))
+        # A cache would go on giving out a deleted document.
+        tools = create_server(Service(retriever, cache_mb=0), topk, bool(searcher))
         if port is None:
             return tools.run("stdio")
         app = Gate(tools.streamable_http_app(host=host), listening.read_token(TOKEN_VARIABLE), [], MAX_BODY_BYTES)

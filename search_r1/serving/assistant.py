@@ -122,7 +122,7 @@ def open_engine(
 ) -> Iterator["SharedEngine"]:
     policy = Policy(model, served_name, tokenizer)
     config = policy.config(index, url, settings, {}, say)
-    inputs = reach_inputs(config, config.mode, validate=False)
+    inputs = reach_inputs(config, config.mode, validate=False, follow=True)
     server = policy.reach(config)
 
     from search_r1.serving.episodes import SharedEngine

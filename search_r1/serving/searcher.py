@@ -74,13 +74,18 @@ class Searcher:
 
 @contextmanager
 def open_searcher(
-    policy: Policy, index: Path | None, url: str | None, settings: Sequence[str], fixed: Mapping[str, Any] | None = None
+    policy: Policy,
+    index: Path | None,
+    url: str | None,
+    settings: Sequence[str],
+    fixed: Mapping[str, Any] | None = None,
+    follow: bool = False,
 ) -> Iterator[Searcher]:
     """Its prompt, budgets and retriever default to those that it was trained with."""
     config = policy.config(index, url, settings, {"reader.model": None, **(fixed or {})}, say)
     if not config.agent.searcher:
         raise UserError(f"{policy} was not trained as a searcher: train one with --config-name=searcher")
-    inputs = reach_inputs(config, "search", validate=False)
+    inputs = reach_inputs(config, "search", validate=False, follow=follow)
     assert inputs.client
     server = policy.reach(config)
 

@@ -7,6 +7,8 @@ import openai
 import pytest
 import torch
 
+from retrieval.files import write_jsonl
+from retrieval.rankers.index import build_index
 from search_r1 import Assistant
 from search_r1.serving.assistant import open_engine
 from search_r1.serving.chat import create_app
@@ -41,6 +43,18 @@ def served(searcher, retriever, run_app):
     with open_engine(searcher, None, retriever.url, [*GREEDY, "retriever.retries=0"]) as engine:
         yield client_of(run_app(create_app(engine, "tiny", max_clients=2))), engine, retriever
         retriever.set()
+
+
+def test_a_deleted_passage_is_no_source_of_the_next_answer(searcher, known, colour_task, tmp_path):
+    rows = read_rows(colour_task.index / "passages" / "passages.jsonl")
+    write_jsonl(corpus := tmp_path / "corpus.jsonl", rows)
+    build_index(corpus, index := tmp_path / "index")
+    with Assistant(searcher, index=index, settings=GREEDY) as assistant:
+        deleted = assistant.ask(known["question"]).sources[0].id
+        write_jsonl(corpus, [row for row in rows if row["id"] != deleted])
+        build_index(corpus, index)
+        again = assistant.ask(known["question"])
+    assert again.queries and deleted not in [each.id for each in again.sources]
 
 
 def test_the_openai_client_gets_what_ask_gets_and_an_error_when_the_server_stops(searcher, known, retriever):

@@ -1,5 +1,6 @@
 """`index` again does only what changed, and a server can follow it."""
 
+import asyncio
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,7 @@ def test_a_server_drops_a_deleted_document_with_no_failed_request_and_a_run_keep
     ):
         assert found_ids(server.url, "fox") == ["a.md#1", "b.md#1"]
         (trainer := connect(url=server.url)).check()
+        (chat := connect(url=server.url, follow=True)).check()
         (docs / "a.md").unlink()
         update = pool.submit(build_index, docs, tmp_path / "index")
         for _ in range(1200):
@@ -72,9 +74,32 @@ def test_a_server_drops_a_deleted_document_with_no_failed_request_and_a_run_keep
         assert found == ["b.md#1"]
         time.sleep(1.5)  # A form that nobody held would be closed by now.
         assert [hit.id for hit in trainer.search_now(["fox"], 3)[0]] == ["a.md#1", "b.md#1"]
+        assert [hit.id for hit in chat.search_now(["fox"], 3)[0]] == ["b.md#1"]
         assert [hit.id for hit in connect(url=server.url).search_now(["fox"], 3)[0]] == ["b.md#1"]
         shutil.rmtree(tmp_path / "index")
         assert found_ids(server.url, "dog") == ["b.md#1"]
+
+
+def test_a_client_that_follows_a_folder_drops_a_deleted_document_and_outlasts_a_damaged_index(tmp_path, capsys):
+    build_index(docs := write(tmp_path / "docs", a="A fox.", b="A fox and a dog."), index := tmp_path / "index")
+    trainer, chat = connect(index=index), connect(index=index, follow=True)
+
+    def found(client):
+        return [hit.id for hit in client.search_now(["fox"], 3)[0]]
+
+    assert found(chat) == ["a.md#1", "b.md#1"]
+    (docs / "a.md").unlink()
+    build_index(docs, index)
+    assert asyncio.run(chat.document("a.md#1")) == []
+    assert (found(chat), found(trainer)) == (["b.md#1"], ["a.md#1", "b.md#1"])
+
+    (index / "index.json").write_text("{")
+    assert found(chat) == found(chat) == ["b.md#1"]
+    assert capsys.readouterr().err.count("the former index is still served") == 1
+    shutil.rmtree(index)
+    assert found(chat) == ["b.md#1"]
+    build_index(write(docs, c="A fox."), index)
+    assert found(chat) == ["c.md#1", "b.md#1"]
 
 
 def test_an_index_on_a_gpu_is_followed_only_on_request(tmp_path):

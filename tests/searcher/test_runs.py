@@ -12,6 +12,7 @@ from mcp import Client, StdioServerParameters
 
 from retrieval.client import connect
 from retrieval.files import write_jsonl
+from retrieval.rankers.index import build_index
 from retrieval.rankers.rerank import Reranker
 from search_r1 import Assistant
 from search_r1.cli.main import main
@@ -133,10 +134,15 @@ def search_over_mcp(server, question):
     return [each["id"] for each in asyncio.run(search())]
 
 
-def test_an_assistant_reaches_an_index_over_http(task, evaluated):
-    episode = evaluated[2][0]
-    with server_process(*CLI, "mcp", "--index", task.index) as server:
-        assert search_over_mcp(server.url, episode.question.text) == [episode.context.passages[0].id]
+def test_an_assistant_reaches_an_index_over_http_and_gets_no_deleted_passage(tmp_path):
+    rows = [{"id": "a", "text": "A fox."}, {"id": "b", "text": "A fox and a dog."}]
+    write_jsonl(corpus := tmp_path / "corpus.jsonl", rows)
+    build_index(corpus, index := tmp_path / "index")
+    with server_process(*CLI, "mcp", "--index", index) as server:
+        assert search_over_mcp(server.url, "fox") == ["a", "b"]
+        write_jsonl(corpus, rows[1:])
+        build_index(corpus, index)
+        assert search_over_mcp(server.url, "fox") == ["b"]
 
 
 @pytest.mark.slow

@@ -33,8 +33,8 @@ def inference_config(
     return load_config(settings, defaults=defaults, fixed=fixed, report=report, unused=(is_unused, _WHY_UNUSED))
 
 
-def reach_inputs(config: Config, mode: Mode, validate: bool) -> RunInputs:
-    inputs = check_inputs(config, train=False, validate=validate, search=mode != "direct")
+def reach_inputs(config: Config, mode: Mode, validate: bool, follow: bool = False) -> RunInputs:
+    inputs = check_inputs(config, train=False, validate=validate, search=mode != "direct", follow=follow)
     if inputs.client:
         warn_of_another_retriever(config, inputs.client.fingerprint)
     return settle_prompts(inputs) if mode == config.mode else inputs  # A baseline has a prompt of its own.

@@ -32,9 +32,9 @@ class RunInputs:
 
 
 def check_inputs(
-    config: Config, *, train: bool, validate: bool, search: bool, checkpoint: Path | None = None
+    config: Config, *, train: bool, validate: bool, search: bool, checkpoint: Path | None = None, follow: bool = False
 ) -> RunInputs:
-    """Read the splits that are asked for, and reach the retriever if there is a `search`."""
+    """Read the splits that are asked for, and reach the retriever if there is a `search`. Only servers `follow` it."""
     data = config.data
     resolve_budget(config)
     rollout = config.actor_rollout_ref.rollout
@@ -51,7 +51,8 @@ def check_inputs(
         for file in files:
             require_questions(file, key)
     tools = config.multi_turn.tool_config_path
-    client = _reach_retriever(config) if search and (not tools or retriever_settings(tools) is not None) else None
+    has_retriever = search and (not tools or retriever_settings(tools) is not None)
+    client = _reach_retriever(config, follow) if has_retriever else None
     if search and config.agent.reading_tools:
         _require_documents(client)
     contents = {RETRIEVER: client.fingerprint or "unnamed"} if client else {}
@@ -87,7 +88,7 @@ def _require_documents(client: SearchClient | None) -> None:
         ) from None
 
 
-def _reach_retriever(config: Config) -> SearchClient:
+def _reach_retriever(config: Config, follow: bool) -> SearchClient:
     retriever = config.retriever
     index = Path(retriever.index).expanduser() if retriever.index else None
     name = retriever.reranker
@@ -100,6 +101,7 @@ def _reach_retriever(config: Config) -> SearchClient:
         reranker=CachedReranker(name, config.reader.cache) if name and index else name,
         candidates=retriever.candidates,
         second_hop=retriever.second_hop,
+        follow=follow,
     )
     client.check()
     return client
