@@ -1,6 +1,7 @@
 """A reply that is gathered in parts and waits on disk, so that its size does not set the server's memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 from typing import Any
 
@@ -29,6 +30,8 @@ class Results:
                 self._separator = b", "
             self._body.flush()
         except OSError as error:
+            with suppress(OSError):  # Closing frees the space, and tries the failed write once more.
+                self._body.close()
             raise HTTPException(507, f"No room for this reply ({error.strerror}). Free the server's TMPDIR.") from None
 
     def response(self, headers: Mapping[str, str]) -> Response:
