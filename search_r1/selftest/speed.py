@@ -52,6 +52,8 @@ async def scripted_episode(
     """The observations are random ids."""
     episode = (trajectory.group, trajectory.sample)
     randomness = random.Random(str(episode))
+    # How many requests a turn takes depends on the model, and must not change the lengths that are drawn after it.
+    seeds = random.Random(f"seeds of {episode}")
 
     def drawn(length: int) -> int:
         return randomness.randint(round(lengths.shortest * length), length)
@@ -61,7 +63,7 @@ async def scripted_episode(
             trajectory.segment.append(Author.TOOL, randomness.choices(range(vocabulary), k=drawn(lengths.observation)))
         end = len(trajectory.segment.ids) + drawn(lengths.turn)
         while left := end - len(trajectory.segment.ids):  # an end token does not shorten the turn
-            request = Request(tuple(trajectory.segment.ids), sampling, left, randomness.getrandbits(32), episode)
+            request = Request(tuple(trajectory.segment.ids), sampling, left, seeds.getrandbits(32), episode)
             completion = await engine.generate(request)
             trajectory.segment.append(Author.POLICY, completion.ids, completion.log_probs)
 
