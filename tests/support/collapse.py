@@ -18,7 +18,7 @@ def outcome(folder):
     return {
         "peak": round(max(means), 3),
         "end": round(means[-1], 3),
-        "collapsed": max(means) >= 0.8 and means[-1] < max(means) / 2,
+        "collapsed": max(means) >= means[0] + 0.3 and means[-1] < max(means) / 2,
         "rollbacks": rollbacks,
         "updates_since": sum(row["actor/grad_norm"] > 0 and not row["actor/skipped_updates"] for row in later),
         "skipped": sum(row.get("actor/skipped_updates", 0) for row in rows),

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -31,17 +32,29 @@ from support.runs import A, configure
 
 QWEN_VOCABULARY = 151_936
 SEARCHES = 10
+SMALLEST_COUNTED = 2**16  # bytes
 
 
-class LargestTensor(TorchDispatchMode):
-    bytes = 0
+class Tensors(TorchDispatchMode):
+    """The largest tensor, and the most bytes alive at once. Resident memory varies twofold with the heap's holes."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest_bytes, self.peak_bytes, self._alive = 0, 0, WeakSet()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, torch.Tensor):
-                self.bytes = max(self.bytes, tensor.nbytes if tensor.is_mkldnn else tensor.untyped_storage().nbytes())
+                self._count(tensor)
         return result
+
+    def _count(self, tensor):
+        size = tensor.nbytes if tensor.is_mkldnn else tensor.untyped_storage().nbytes()
+        self.largest_bytes = max(self.largest_bytes, size)
+        if size >= SMALLEST_COUNTED and not tensor.is_mkldnn:
+            self._alive.add(tensor.untyped_storage())
+            self.peak_bytes = max(self.peak_bytes, sum(each.nbytes() for each in self._alive))
 
 
 def memory(field):
@@ -74,19 +87,19 @@ def main(tokens):
         StepState(1, 0),
         Updater(config, agent.budget, agent.workers, 1),
     )
-    largest, forward = LargestTensor(), ModelRunner._forward
+    tensors, forward = Tensors(), ModelRunner._forward
 
     def watched_forward(runner):
-        with largest:  # a mode holds only on the thread that enters it
+        with tensors:  # a mode holds only on the thread that enters it
             forward(runner)
 
     ModelRunner._forward = watched_forward
-    with largest:
+    with tensors:
         agent.actor_rollout.send_weights()
     with agent.actor_rollout.sampling() as engine:
         lengths = Lengths(0, turn_tokens, observation_tokens, SEARCHES)
         asyncio.run(scripted_episode(engine, trajectory, lengths, QWEN_VOCABULARY, Sampling(1.0)))
-    with largest:
+    with tensors:
         learning.compute_advantages(data, step_state)
         learning.update_actor(data, step_state)
     figures = {
@@ -94,7 +107,8 @@ def main(tokens):
         "policy_tokens": len(trajectory.segment.log_probs),
         "peak_bytes": memory("VmHWM"),
         "bytes_above_weights": memory("VmHWM") - with_weights,
-        "largest_tensor_bytes": largest.bytes,
+        "largest_tensor_bytes": tensors.largest_bytes,
+        "peak_tensor_bytes": tensors.peak_bytes,
         "seconds": round(time.perf_counter() - start),
     }
     print(json.dumps(figures | step_state.metrics))

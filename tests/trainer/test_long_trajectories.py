@@ -42,7 +42,8 @@ def test_a_long_trajectory_samples_and_trains_in_little_memory(tokens):
     assert long["actor/grad_norm"] > 0 and long["actor/sampler_gap"] < 1e-3
     assert long["peak_bytes"] < 6e9
     assert long["largest_tensor_bytes"] <= 512e6
-    assert long["bytes_above_weights"] <= 1.17 * tokens / 3000 * short["bytes_above_weights"]
+    # One float for each pair of tokens would already be 43 kB for each further token.
+    assert long["peak_tensor_bytes"] - short["peak_tensor_bytes"] <= 20e3 * (tokens - 3000)
 
 
 @pytest.mark.parametrize(
