@@ -2,20 +2,54 @@
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from retrieval.passage import Hit
 from retrieval.rankers.index import MANIFEST, open_index
 from retrieval.rankers.retriever import RankedStore
+
+_Form = TypeVar("_Form")
+
+
+class Reopener(Generic[_Form]):
+    """Make it before the index is first opened, so that an update in between is noticed."""
+
+    def __init__(
+        self, manifest: Path, open_form: Callable[[], _Form], close_form: Callable[[_Form], None] = lambda _: None
+    ) -> None:
+        self._manifest, self._open, self._close = manifest, open_form, close_form
+        self._seen = self._state()
+
+    def if_updated(self) -> _Form | None:
+        while (state := self._state()) not in (None, self._seen):
+            self._seen = state
+            try:
+                form = self._open()
+            except Exception as error:  # Even a lack of memory must not stop the serving.
+                cause = str(error) or type(error).__name__
+                print(f"warning: the former index is still served: {cause}", file=sys.stderr)
+                continue
+            if self._state() == state:
+                return form
+            self._close(form)  # The folder was replaced meanwhile, so it may hold parts of two indexes.
+        return None
+
+    def _state(self) -> tuple[int, int] | None:
+        try:
+            facts = self._manifest.stat()
+        except OSError:  # The folder is absent for a moment while it is replaced.
+            return None
+        return facts.st_ino, facts.st_mtime_ns
 
 
 class LatestIndex:
     """The first search after an update waits for it to open. One that is under way ends on the former files."""
 
     def __init__(self, folder: Path, encoder: str | None = None) -> None:
-        self._folder, self._encoder = folder.absolute(), encoder
-        self._seen = file_state(folder / MANIFEST)
+        absolute = folder.absolute()
+        self._reopener = Reopener(absolute / MANIFEST, lambda: open_index(absolute, encoder))
         self._opened = open_index(folder, encoder)
         self._lock = threading.Lock()
 
@@ -35,26 +69,5 @@ class LatestIndex:
 
     def _latest(self) -> RankedStore:
         with self._lock:
-            # If the folder is replaced while it opens, parts of two indexes may be held, and it is opened once more.
-            while (state := file_state(self._folder / MANIFEST)) not in (None, self._seen):
-                self._seen = state
-                try:
-                    opened = open_index(self._folder, self._encoder)
-                except Exception as error:  # Even a lack of memory must not fail the search.
-                    warn_of_the_former(error)
-                    continue
-                if file_state(self._folder / MANIFEST) == state:
-                    self._opened = opened
+            self._opened = self._reopener.if_updated() or self._opened
             return self._opened
-
-
-def file_state(manifest: Path) -> tuple[int, int] | None:
-    try:
-        facts = manifest.stat()
-    except OSError:  # The folder is absent for a moment while it is replaced.
-        return None
-    return facts.st_ino, facts.st_mtime_ns
-
-
-def warn_of_the_former(error: Exception) -> None:
-    print(f"warning: the former index is still served: {str(error) or type(error).__name__}", file=sys.stderr)

@@ -14,7 +14,7 @@ from pathlib import Path
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from retrieval.rankers.latest import file_state, warn_of_the_former
+from retrieval.rankers.latest import Reopener
 from retrieval.rankers.retriever import FINGERPRINT_HEADER
 
 _POLL_SECONDS = 1.0
@@ -34,8 +34,8 @@ class Following:
     """A request ends on the app that it began on, whose files stay open though they are deleted."""
 
     def __init__(self, open_app: Callable[[], Opened], manifest: Path) -> None:
-        self._open_app, self._manifest = open_app, manifest
-        self._seen = file_state(self._manifest)
+        self._folder = manifest.parent
+        self._reopener = Reopener(manifest, open_app, lambda form: form.close())
         self._forms = [open_app()]  # the newest first
         self._lock = threading.Lock()
         threading.Thread(target=self._watch, name="following", daemon=True).start()
@@ -59,20 +59,13 @@ class Following:
         while True:
             time.sleep(_POLL_SECONDS)
             self._close_unused()
-            if (state := file_state(self._manifest)) not in (None, self._seen):
-                self._seen = state
-                self._move()
+            self._move()
 
     def _move(self) -> None:
-        try:
-            form = self._open_app()
-        except Exception as error:  # Even a lack of memory must not end the watch.
-            return warn_of_the_former(error)
-        if file_state(self._manifest) != self._seen:
-            return form.close()  # It may hold parts of two indexes, and the next round opens it again.
-        with self._lock:
-            self._forms.insert(0, form)
-        print(f"Now serving the updated {self._manifest.parent}.", file=sys.stderr, flush=True)
+        if form := self._reopener.if_updated():
+            with self._lock:
+                self._forms.insert(0, form)
+            print(f"Now serving the updated {self._folder}.", file=sys.stderr, flush=True)
 
     def _close_unused(self) -> None:
         with self._lock:

@@ -34,7 +34,7 @@ class RunInputs:
 def check_inputs(
     config: Config, *, train: bool, validate: bool, search: bool, checkpoint: Path | None = None, follow: bool = False
 ) -> RunInputs:
-    """Read the splits that are asked for, and reach the retriever if there is a `search`. Only servers `follow` it."""
+    """Read the splits that are asked for, and reach the retriever if there is a `search`. `follow` is for `connect`."""
     data = config.data
     resolve_budget(config)
     rollout = config.actor_rollout_ref.rollout
