@@ -134,11 +134,14 @@ def search_over_mcp(server, question):
     return [each["id"] for each in asyncio.run(search())]
 
 
-def test_an_assistant_reaches_an_index_over_http_and_gets_no_deleted_passage(tmp_path):
-    rows = [{"id": "a", "text": "A fox."}, {"id": "b", "text": "A fox and a dog."}]
+def test_an_assistant_reaches_an_index_over_http_and_gets_no_deleted_passage(task, evaluated, tmp_path):
+    episode = evaluated[2][0]
+    rows = [{"id": "a", "contents": "A fox."}, {"id": "b", "contents": "A fox and a dog."}]
+    rows += read_rows(task.index / "passages" / "passages.jsonl")
     write_jsonl(corpus := tmp_path / "corpus.jsonl", rows)
     build_index(corpus, index := tmp_path / "index")
     with server_process(*CLI, "mcp", "--index", index) as server:
+        assert search_over_mcp(server.url, episode.question.text) == [episode.context.passages[0].id]
         assert search_over_mcp(server.url, "fox") == ["a", "b"]
         write_jsonl(corpus, rows[1:])
         build_index(corpus, index)
