@@ -24,6 +24,7 @@ from verl.utils.reward_score.abstaining import ABSTENTION
 
 from support.reports import chromium, episode, in_a_thread, page_in, write_run
 from support.runs import A, read_rows
+from support.serving import wait_for
 
 SLY = '<script>document.title = "owned"</script><!-- <img src=x onerror=alert(1)> {{data}} 法国的首都是Paris。Parisé'
 QUESTIONS = 40
@@ -202,6 +203,8 @@ def test_a_live_page_is_updated_under_a_filter_and_an_open_episode(page, train, 
 
     train("branching", run, f"{A}.actor.optim.lr=2e-3", "trainer.total_training_steps=3", "trainer.resume_mode=auto")
     page.wait_for_selector("#verdict >> text=(step 3)")
+    # A step's validation is saved before its metrics, so the chart may come one update later.
+    wait_for(lambda: page.evaluate(f"{FIRST_CHART}.data[0].includes(3)"))
     assert page.evaluate(f"firstChart === {FIRST_CHART} && firstChart.data[0]") == [1, 2, 3]
     assert int(page.inner_text("#count").split()[0]) > before and page.input_value("#cause") == "wrong"
     assert page.inner_text("#list .where") == "run, validation, step 3"
